@@ -1,0 +1,1 @@
+"""The measurements and statistics behind the claims that go beyond the post."""

@@ -1,0 +1,1 @@
+"""Runs requests on real weights. Importing a module here imports torch."""

@@ -1,0 +1,111 @@
+"""What both engines share: a subject's checked files, and requests resolved to token positions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from circuit_claims.engine.checkpoint import Checkpoint, choose_device
+from circuit_claims.engine.dictionary import Dictionary, Neurons, Transcoders
+from circuit_claims.errors import ClaimsError
+from circuit_claims.request import Edit, Feature, Measurement, Request
+from circuit_claims.subject import Subject
+
+
+class Assignment(NamedTuple):
+    """A feature becomes `factor`, times its clean activation at `source` (prompt, position) if given."""
+
+    factor: float
+    source: tuple[str, int] | None
+
+
+class Engine(ABC):
+    name: str
+
+    def __init__(self, subject: Subject, device: str | None = None, worker: int = 0) -> None:
+        self.device = choose_device(device, worker)
+        self.dtype: torch.dtype = getattr(torch, subject.dtype)
+        self.checkpoint = Checkpoint(subject.model, subject.base)
+        self.vocabulary = self.checkpoint.vocabulary
+        self.dictionary: Dictionary
+        if subject.transcoders:
+            self.dictionary = Transcoders(subject.transcoders, self.checkpoint, self.device, self.dtype)
+        else:
+            self.dictionary = Neurons(self.checkpoint, self.device, self.dtype)
+        self.use(subject)
+
+    def use(self, subject: Subject) -> None:
+        """Takes on a subject with this model and dictionary, once its features prove to be theirs."""
+        self.subject = subject
+        if subject.features_of and subject.features_of != (found := self.dictionary.fingerprint()):
+            raise ClaimsError(
+                f"subject {subject.name}: features_of: its feature ids belong to {subject.features_of}, and "
+                f"mean nothing in {self.dictionary.name} ({found}). Restore that dictionary, or find "
+                "features in this one with `circuit-claims discover`"
+            )
+        try:
+            self.dictionary.check(f for features in subject.supernodes.values() for f in features)
+        except ClaimsError as error:
+            raise ClaimsError(f"subject {subject.name}: supernodes: {error}") from None
+
+    @abstractmethod
+    def measure(self, requests: Sequence[Request]) -> Sequence[Measurement | None]: ...
+
+    def load(self) -> None:  # noqa: B027
+        """Loads whatever does not depend on the requests."""
+
+    def check(self, requests: Sequence[Request]) -> None:
+        """Raises what can be known without weights, which load at the first measurement."""
+        features: set[Feature] = set()
+        for request in requests:
+            self.vocabulary.prompt(request.prompt)
+            for answer in request.answers:
+                self.vocabulary.spellings(answer)
+            for part in (*request.edits, *request.watch):
+                features.update(getattr(part, "features", None) or [(getattr(part, "layer", 0), 0)])
+        self.dictionary.check(sorted(features))
+
+    def describe(self, setup: dict[str, Any], requests: Sequence[Request]) -> None:
+        """Brings a run's provenance up to date with these measured requests."""
+        cuda = self.device.type == "cuda"
+        setup |= {
+            "engine": self.name,
+            "device": f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+            if cuda
+            else str(self.device),
+            "dtype": self.subject.dtype,
+            "threads": torch.get_num_threads(),
+            "model": self.checkpoint.repository.identity(),
+            "transcoders": self.dictionary.identity(),
+        }
+        if self.checkpoint.tokenizer_source is not self.checkpoint.repository:
+            setup["tokenizer"] = self.checkpoint.tokenizer_source.identity()
+        prompts, answers = setup.setdefault("prompt_tokens", {}), setup.setdefault("answer_tokens", {})
+        for prompt in dict.fromkeys(request.prompt for request in requests):
+            prompts[prompt] = list(self.vocabulary.prompt(prompt))
+        for answer in dict.fromkeys(answer for request in requests for answer in request.answers):
+            answers[answer] = [list(tokens) for tokens in self.vocabulary.spellings(answer)]
+
+    def assignments(self, request: Request) -> dict[tuple[int, Feature], Assignment]:
+        """By position and feature. Where edits overlap the later one wins, as in circuit-tracer."""
+        assigned = {}
+        for edit in request.edits:
+            if not isinstance(edit, Edit):
+                continue
+            positions = self.vocabulary.positions(request.prompt, edit.position)
+            if edit.scale is None:
+                values = [Assignment(edit.value or 0.0, None)]
+            else:
+                donor = request.prompt if edit.donor is None else edit.donor
+                where = edit.position if edit.donor_position is None else edit.donor_position
+                values = [Assignment(edit.scale, (donor, p)) for p in self.vocabulary.positions(donor, where)]
+            if len(values) not in (1, len(positions)):
+                raise ClaimsError(
+                    f"an edit of {len(positions)} positions in {request.prompt!r} reads {len(values)} "
+                    "from its donor: give a donor_position of one, or of as many"
+                )
+            for i, position in enumerate(positions):
+                for feature in edit.features:
+                    assigned[position, feature] = values[i % len(values)]
+        return assigned

@@ -1,0 +1,17 @@
+"""The ways in which a claim test can end other than by holding."""
+
+
+class ClaimsError(Exception):
+    """Something the user can put right. The message names the cause, and is shown with no traceback."""
+
+
+class Refuted(AssertionError):
+    """The measurements contradict the claim. The only exception that a known refutation may raise."""
+
+
+class NotTested(Exception):
+    """The case cannot be judged, for the reason given: a wrong baseline leaves nothing to break."""
+
+
+class Unavailable(NotTested):
+    """The case was not measured and nobody expected it to be, as when a replayed source lacks it."""

@@ -1,0 +1,1 @@
+"""Trains small transcoders for models that have none."""

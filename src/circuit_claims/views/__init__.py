@@ -1,0 +1,1 @@
+"""What people read: every view derives from a record."""

@@ -1,0 +1,15 @@
+"""With --model, first of all: do the base model's transcoders still describe the new weights?"""
+
+import pytest
+
+from circuit_claims.controls import fit
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.claim(
+    "dictionary-fits", origin="setup", needs=lambda job: job.subject.base and job.subject.transcoders
+)
+def test_dictionary_still_fits(lab, check):
+    """The transcoders reconstruct these weights about as well as they do the base model's."""
+    check(fit.fits(lab))

@@ -1,0 +1,25 @@
+"""The post, first section: the model knows each city's currency, and has features for each country."""
+
+import pytest
+
+from circuit_claims.trial import selective
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.claim("baseline")
+def test_baseline_gives_the_right_answer(baseline, check):
+    """Unedited, the model's top prediction is the right answer."""
+    check(baseline.is_right())
+
+
+@pytest.mark.claim("fires")
+def test_supernode_fires_on_its_own_members(baseline, check):
+    """A group's supernode is active on its own members."""
+    check(baseline.fires(baseline.own.name))
+
+
+@pytest.mark.claim("selective")
+def test_supernode_is_selective(lab, baseline, other, check):
+    """A group's supernode has zero activation on the other group's members."""
+    check(selective(lab, baseline, other.name))

@@ -1,0 +1,31 @@
+"""The post, second section: setting a country's features to -2 times their value breaks its answer."""
+
+import pytest
+
+from circuit_claims import require
+from circuit_claims.trial import becomes, is_alive
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.claim("negation-breaks")
+def test_negation_breaks_the_answer(baseline, negated, check):
+    """Negating a member's own supernode changes the answer."""
+    require(baseline.is_right(), "the baseline is wrong, so there is nothing to break")
+    check(negated.avoids(negated.own.answer))
+
+
+@pytest.mark.claim("negation-fallback", needs=lambda job: job.study.fallback)
+def test_negation_falls_back(study, baseline, negated, check):
+    """After negation, the answer is one of the study's fallbacks."""
+    require(baseline.is_right(), "the baseline is wrong, so there is nothing to fall back from")
+    check(becomes(baseline, negated, *study.fallback))
+
+
+@pytest.mark.claim("negation-spares")
+def test_negation_spares_the_other_group(lab, baseline, other, other_negated, check):
+    """Negating the other group's supernode leaves the answer as it was."""
+    require(baseline.is_right(), "the baseline is wrong, so there is nothing to spare")
+    require(is_alive(lab, other.name), "negating a dead supernode spares everything")
+    # Where the supernode is silent the edit is zero, so this follows from `selective`.
+    check(other_negated.is_right().marked(implied=baseline.silent(other.name).holds))

@@ -1,0 +1,21 @@
+"""Many groups at once: the post's closing remark, and our own measure of how far the swap generalises."""
+
+import pytest
+
+from circuit_claims.controls import world
+from circuit_claims.protocol import FEW_GROUPS
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.claim("rare-groups-fail", needs=lambda job: job.study.representation)
+def test_injection_fails_for_rare_groups(lab, check):
+    """Injection works less often for groups that are less well represented."""
+    check(world.success_rises_with_representation(lab))
+
+
+@pytest.mark.beyond
+@pytest.mark.claim("swap-rate", needs=lambda job: len(job.study.groups) > FEW_GROUPS)
+def test_most_swaps_work(lab, check):
+    """Between groups whose baseline is right, at least 80% of swaps give the injected answer."""
+    check(world.swap_rate_reaches(lab, 0.8))
