@@ -68,12 +68,12 @@ def _parser() -> argparse.ArgumentParser:
         "--text", type=Path, metavar="FILE", help="UTF-8 text (default: a generated corpus about cities)"
     )
     train.add_argument("--layers", type=_layers, help="such as 24-31 (default: the last quarter)")
-    train.add_argument("--features", type=_positive, metavar="N", help="in each layer (default: 640)")
-    train.add_argument("--k", type=_positive, metavar="N", help="features active at a time (default: 8)")
+    train.add_argument("--features", type=_positive, metavar="N", help="in each layer (default: 896)")
+    train.add_argument("--k", type=_positive, metavar="N", help="features active at a time (default: 12)")
     train.add_argument(
         "--samples", type=_positive, metavar="N", help="tokens to train on, at most (default: 60000)"
     )
-    train.add_argument("--epochs", type=_positive, metavar="N", help="default: 12")
+    train.add_argument("--epochs", type=_positive, metavar="N", help="default: 16")
     train.add_argument("--seed", type=int, help="default: 0")
 
     graph = command("graph", "write circuit-tracer's attribution graph for one member", "device", "dtype")

@@ -14,11 +14,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from circuit_claims.engine.dictionary import Neurons
+from circuit_claims.engine.dictionary import Transcoders
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.errors import ClaimsError
 from circuit_claims.outcome import Result
-from circuit_claims.protocol import NEURON_RATIO, Protocol
+from circuit_claims.protocol import FEW_GROUPS, NEURON_RATIO, Protocol
 from circuit_claims.request import Feature, Request
 from circuit_claims.study import Study
 from circuit_claims.subject import ForStudy
@@ -32,8 +32,10 @@ class Settings:
     """The most that a group may have."""
     contrasts: bool = False
     """Whether the study's `contrasts` count as outsiders too."""
-    leak: float = 0.1
+    leak: float = 0.15
     """A feature may fire on less than this share of the other groups' members."""
+    clearance: float = 2.0
+    """In a small study, how many standard deviations below firing a feature must be on each other group."""
     shortlist: int = 16
     start: int = 2
     rounds: int = 6
@@ -86,13 +88,22 @@ def _shortlist(
     others = torch.tensor([[m not in members[group] for m in names] for group in groups]).float()
     own, others = (mask / mask.sum(1, keepdim=True) for mask in (own, others))
     found: list[list[tuple[float, Feature, Tensor]]] = [[] for _ in groups]
-    for layer, activations in engine.activations([study.prompt(m) for m in names], dictionary.layers):
+    prompts = [engine.vocabulary.prompt(study.prompt(m)) for m in names]
+    for layer, [inputs] in engine.trace(prompts, dictionary.layers, [dictionary.input_hook]).items():
+        activations = dictionary.encoder(layer)(inputs.to(engine.device)).float().cpu()  # a layer at a time
         strength = (own @ activations).abs()
-        if isinstance(dictionary, Neurons):
+        if not isinstance(dictionary, Transcoders):
             selective = others @ activations.abs() < NEURON_RATIO / 2 * strength
         else:
             active = (activations != 0).float()
             selective = (own @ active > 0.33) & (others @ active < settings.leak)
+            if len(groups) <= FEW_GROUPS:  # so few outsiders show little: ask how near they come to firing
+                headroom = dictionary.headroom(layer, inputs.to(engine.device)).float().cpu()
+                parts = headroom[: sum(map(len, members.values()))].split([len(members[g]) for g in groups])
+                near = torch.stack(
+                    [p.mean(0) + settings.clearance * p.std(0, correction=0) > 0 for p in parts]
+                )
+                selective &= near.sum(0) == near.int()
         best, owner = (strength * selective).max(0)  # no feature serves two groups
         kept = best.nonzero()[:, 0]
         norms = engine.directions(layer, kept.tolist()).norm(dim=1)
@@ -128,9 +139,9 @@ class _Search:
                 probes = self._probes(group, list(chosen), rng)
                 for i, option in enumerate(options[group]):
                     requests[group, i] = [self._swap(*probe, chosen | {group: option}) for probe in probes]
-            measured = iter(self.engine.measure([r for batch in requests.values() for r in batch]))
+            measured = iter(self.engine.margins([r for batch in requests.values() for r in batch]))
             scores = {
-                key: fmean(_score(Result(next(measured))) for _ in batch) for key, batch in requests.items()
+                key: fmean(_score(*next(measured).values()) for _ in batch) for key, batch in requests.items()
             }
             before, chosen = (
                 chosen,
@@ -162,7 +173,6 @@ class _Search:
         return p.request(member, "probe", edits, target)
 
 
-def _score(result: Result) -> float:
-    """The log of a soft success: far-off swaps still point the way, and safe ones stop counting."""
-    [margin] = result.measurement.margins.values()
-    return -(math.log1p(math.exp(min(30, -(margin or 0)))) ** 0.5)
+def _score(margin: float) -> float:
+    """Far-off swaps still point the way, without drowning the near ones; safe ones stop counting."""
+    return -(math.log1p(math.exp(min(30, -margin))) ** 0.5)

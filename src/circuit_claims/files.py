@@ -6,6 +6,7 @@ import os
 import tomllib
 import unicodedata
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,10 +47,19 @@ class Typed(Frozen):
         for key in table if isinstance(table, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}: {suggest(key, cls.model_fields)}")
+            if isinstance(table[key], dict):  # tidying must not merge two entries and lose one
+                for name, count in Counter(_tidy(str(name)) for name in table[key]).items():
+                    if count > 1:
+                        raise ValueError(f"{key}: {name!r} is given twice: keep one")
         return table
 
 
 M = TypeVar("M", bound=BaseModel)
+_PLAINLY = {
+    "missing": "is missing: add it",
+    "tuple_type": "write a list, in square brackets",
+    "string_type": "write text, in quotes",
+}
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -75,7 +85,7 @@ def explained(path: Path | str) -> Iterator[None]:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        problem = "is missing: add it" if first["type"] == "missing" else first["msg"]
+        problem = _PLAINLY.get(first["type"], first["msg"])
         parts = (str(path), key, problem.removeprefix("Value error, "))
         raise ClaimsError(": ".join(filter(None, parts))) from None
     except UnicodeDecodeError:

@@ -107,6 +107,9 @@ def export(graph: Any, engine: ReferenceEngine, study: Study, member: str, folde
         "pinnedIds": answer + [id for _, *ids in supernodes for id in ids],
         "supernodes": supernodes,
     }
+    if engine.subject.on_neuronpedia:  # it takes `scan` for its own id of the model
+        details = {"neuronpedia_source_set": "gemmascope-transcoder-16k"}
+        pruned["metadata"] |= {"scan": "gemma-2-2b", "feature_details": details}
     write(folder / f"{name}.json", json.dumps(pruned))
     listed = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
     index = [

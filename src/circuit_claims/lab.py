@@ -2,12 +2,13 @@
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable
 from circuit_claims.files import explained, suggest
+from circuit_claims.imports import long_lived
 from circuit_claims.job import Job, Options, jobs
 from circuit_claims.outcome import TOP, Result
 from circuit_claims.protocol import Protocol
@@ -47,16 +48,14 @@ class Bench:
         return self._engine
 
 
+@cache
 def _engine_class(kind: str) -> "Callable[..., Engine]":
-    if kind == "circuit-tracer":
-        from circuit_claims.engine.reference import ReferenceEngine
-
-        return ReferenceEngine
-    if kind != "fast":
+    if kind not in ("fast", "circuit-tracer"):
         raise ClaimsError(f"there is no engine {kind!r}: use fast or circuit-tracer")
-    from circuit_claims.engine.fast import FastEngine
-
-    return FastEngine
+    with long_lived():
+        from circuit_claims.engine.fast import FastEngine
+        from circuit_claims.engine.reference import ReferenceEngine
+    return FastEngine if kind == "fast" else ReferenceEngine
 
 
 class Lab:

@@ -88,6 +88,12 @@ class Subject(ForStudy):
     def layers(self) -> list[int]:
         return sorted({layer for features in self.supernodes.values() for layer, _ in features})
 
+    @property
+    def on_neuronpedia(self) -> bool:
+        """Whether the features are Gemma Scope's for Gemma-2-2b, whose pages Neuronpedia hosts."""
+        names = ("gemma", "mwhanna/gemma-scope-transcoders", "mntss/gemma-scope-transcoders")
+        return (self.transcoders or "").partition("@")[0] in names
+
     def known(self, study: str, case: str) -> tuple[Known, str] | None:
         for kind in KNOWN:
             if reason := getattr(self, kind).get(study, {}).get(case):

@@ -9,7 +9,7 @@ import torch
 from circuit_claims.engine.checkpoint import Checkpoint, choose_device
 from circuit_claims.engine.dictionary import Dictionary, Neurons, Transcoders
 from circuit_claims.errors import ClaimsError
-from circuit_claims.request import Edit, Feature, Measurement, Request
+from circuit_claims.request import Edit, Feature, Measurement, Request, Steer
 from circuit_claims.subject import Subject
 
 
@@ -63,7 +63,7 @@ class Engine(ABC):
             for answer in request.answers:
                 self.vocabulary.spellings(answer)
             for part in (*request.edits, *request.watch):
-                features.update(getattr(part, "features", None) or [(getattr(part, "layer", 0), 0)])
+                features.update([(part.layer, 0)] if isinstance(part, Steer) else part.features)
         self.dictionary.check(sorted(features))
 
     def describe(self, setup: dict[str, Any], requests: Sequence[Request]) -> None:

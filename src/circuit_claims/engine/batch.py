@@ -19,8 +19,8 @@ from circuit_claims.engine.reading import Query, Step, finite, short, summarise
 from circuit_claims.engine.tree import Round, Tree
 from circuit_claims.request import Request, Steer
 
-_LOGITS = 1 << 25
-"""How many logits exist at a time."""
+_LOGIT_ROWS = 160
+"""Enough for an efficient product, and few enough that the allocator reuses the memory."""
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Batch:
             final = self.network.run(self._round, tap, self.engine.dictionary.output_hook, self._joins)
             self._finals.append(final[self._round.rows(range(self._round.first, self.tree.computed))])
         resid = torch.cat(self._finals)[torch.tensor(nodes, device=self.engine.device)]
-        n = max(1, _LOGITS // self.network.config.vocab_size)
+        n = _LOGIT_ROWS if resid.device.type == "cpu" else 4 * _LOGIT_ROWS
         return [
             step
             for i in range(0, len(queries), n)

@@ -32,6 +32,11 @@ def choose_device(name: str | None, worker: int = 0) -> torch.device:
         ) from None
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+
+
 class Checkpoint:
     """Opening one reads only its small files, so that mistakes surface before the weights download."""
 
@@ -83,9 +88,9 @@ class Checkpoint:
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-        except torch.OutOfMemoryError:
-            raise
-        except (SafetensorError, OSError, RuntimeError, ValueError) as error:
+        except (SafetensorError, OSError, RuntimeError, ValueError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise self.out_of_memory("the weights do not fit", device, dtype) from None
             cause = " ".join(str(error).split())[:200]
             raise ClaimsError(f"{self.name}: the weights are corrupt ({cause}): get them again") from None
         finally:
@@ -98,6 +103,15 @@ class Checkpoint:
                     f"such as {names[0]}): get them again"
                 )
         return model.eval().requires_grad_(False)
+
+    def out_of_memory(self, what: str, device: torch.device, dtype: torch.dtype) -> ClaimsError:
+        config = self.config
+        layer = 3 * config.intermediate_size + 3 * config.hidden_size
+        weights = (config.num_hidden_layers * layer + config.vocab_size) * config.hidden_size * dtype.itemsize
+        return ClaimsError(
+            f"out of memory on {device}: {what}. {self.name} needs about {weights / 1e9 + 1:.0f} GB in "
+            f"{dtype}: free some, or use another --device or a smaller --dtype"
+        )
 
 
 def _tokenizer(repository: Repository) -> Any:

@@ -154,9 +154,18 @@ class Transcoders(Dictionary):
         self, model: Any, layer: int, features: Sequence[int]
     ) -> Float[Tensor, "feature span d_model"]:
         W_dec = self.tensor(layer, "W_dec", features)
+        if W_dec.shape[-1] != self.checkpoint.config.hidden_size:
+            raise self._misfit(f"width {W_dec.shape[-1]}")
         if self.files.cross_layer and layer + W_dec.shape[1] != self.checkpoint.config.num_hidden_layers:
             raise self._misfit(f"{layer + W_dec.shape[1]} layers")
         return W_dec if self.files.cross_layer else W_dec[:, None]
+
+    def headroom(self, layer: int, x: Tensor) -> Float[Tensor, "token feature"]:
+        """How far each feature is above the point at which it fires; negative where it is off."""
+        pre = torch.nn.functional.linear(x, self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc"))
+        if k := self.files.config.k:
+            return pre - pre.topk(k).values[:, -1:]
+        return pre if (threshold := self.threshold(layer)) is None else pre - threshold
 
     def reconstruct(self, layer: int, inputs: dict[int, Tensor]) -> Float[Tensor, "token d_model"]:
         """The layer's output as the dictionary has it. Cross-layer sets need each earlier layer's input."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
+from circuit_claims.engine.checkpoint import is_out_of_memory
 from circuit_claims.engine.dictionary import Transcoders
 from circuit_claims.engine.network import Hooks, Network
 from circuit_claims.engine.reading import Reading, finite, read
 from circuit_claims.engine.tokens import Tokens
 from circuit_claims.engine.tree import ATTENTION, Round, Tree
-from circuit_claims.errors import ClaimsError
 from circuit_claims.progress import progress
 from circuit_claims.request import Measurement, Request, Steer
 
@@ -29,10 +29,7 @@ class FastEngine(Engine):
 
     @cached_property
     def network(self) -> Network:
-        try:
-            model = self.checkpoint.load(self.device, self.dtype, ATTENTION)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise self._out_of_memory("the weights do not fit") from None
+        model = self.checkpoint.load(self.device, self.dtype, ATTENTION)
         return Network(model, self.checkpoint.architecture)
 
     def load(self) -> None:
@@ -50,19 +47,27 @@ class FastEngine(Engine):
         return min(16384, max(1, budget // ((kept + passing) * self.dtype.itemsize)))
 
     def measure(self, requests: Sequence[Request]) -> list[Measurement]:
+        return self._each(requests, self._measure)
+
+    def margins(self, requests: Sequence[Request]) -> list[dict[str, float]]:
+        """Each answer's margin alone, for a search: half the work, since no prediction is followed."""
+        return self._each(requests, lambda some: self._read(Batch(self, self.network, some), True))
+
+    def _each(self, requests: Sequence[Request], run: Callable[[Sequence[Request]], list[R]]) -> list[R]:
         self.check(requests)
         # Requests on one prompt go together, so that each batch has few clean prompts to compute.
         order = sorted(range(len(requests)), key=lambda i: requests[i].prompt)
-        batches = self._in_batches([requests[i] for i in order], self._cost, self._measure, "measuring")
-        measured = dict(zip(order, (m for batch in batches for m in batch), strict=True))
-        return [measured[i] for i in range(len(requests))]
+        batches = self._in_batches([requests[i] for i in order], self._cost, run, "measuring")
+        results = dict(zip(order, (result for batch in batches for result in batch), strict=True))
+        return [results[i] for i in range(len(requests))]
+
+    def _read(self, batch: Batch, margins_only: bool = False) -> list[dict[str, Any]]:
+        one_token = self.subject.read == "token"
+        return read([Reading(r, self.vocabulary, one_token, margins_only) for r in batch.requests], batch.ask)
 
     def _measure(self, requests: Sequence[Request]) -> list[Measurement]:
         batch = Batch(self, self.network, requests)
-        results = read(
-            [Reading(r, self.vocabulary, self.subject.read == "token") for r in requests], batch.ask
-        )
-        parts = zip(requests, results, batch.activations(), strict=True)
+        parts = zip(requests, self._read(batch), batch.activations(), strict=True)
         return [request.answered(**result, activations=activations) for request, result, activations in parts]
 
     def _cost(self, request: Request) -> tuple[list[Tokens], int]:
@@ -145,14 +150,11 @@ class FastEngine(Engine):
                     with torch.no_grad():
                         result = run(items[start:stop])
                 except (RuntimeError, MemoryError) as error:
-                    if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate" not in str(
-                        error
-                    ):
+                    if not is_out_of_memory(error):
                         raise
                     if stop - start == 1:
-                        raise self._out_of_memory(
-                            f"even one prompt of {tokens:,} tokens does not fit"
-                        ) from None
+                        what = f"even one prompt of {tokens:,} tokens does not fit"
+                        raise self.checkpoint.out_of_memory(what, self.device, self.dtype) from None
                     self.batch_tokens = tokens // 2
                     continue
                 yield result
@@ -177,15 +179,3 @@ class FastEngine(Engine):
                 return stop, min(size, self.batch_tokens)
             size = len(tree.token) + edited
         return len(items), min(size, self.batch_tokens) if len(items) - start > 1 else size
-
-    def _out_of_memory(self, what: str) -> ClaimsError:
-        config = self.checkpoint.config
-        layer = config.hidden_size * (3 * config.intermediate_size + 3 * config.hidden_size)
-        weights = (
-            config.num_hidden_layers * layer + config.vocab_size * config.hidden_size
-        ) * self.dtype.itemsize
-        return ClaimsError(
-            f"out of memory on {self.device}: {what}. {self.checkpoint.name} needs about "
-            f"{(weights + _CPU_BYTES) / 1e9:.1f} GB in {self.subject.dtype}: free some, "
-            "or use another --device or a smaller --dtype"
-        )

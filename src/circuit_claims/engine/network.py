@@ -114,7 +114,9 @@ class Network:
         return [by_kind[kind] for kind in kinds]
 
     def logits(self, resid: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
-        logits: Tensor = self.model.lm_head(self.decoder.norm(resid))
+        # A stream whose square overflows would be normalised to a harmless zero: make it NaN instead.
+        overflow = 0 * resid.float().square().sum(1, keepdim=True)
+        logits: Tensor = self.model.lm_head(self.decoder.norm(resid) + overflow.to(resid.dtype))
         cap = getattr(self.config, "final_logit_softcapping", None)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 

@@ -19,6 +19,8 @@ from circuit_claims.request import Request, Token
 
 SPARE_TOKENS = 4
 """How far a prediction is followed beyond the length of the longest answer."""
+_CACHED = 1 << 20
+"""As many log-probabilities as stay in a CPU's cache."""
 
 # What carries an answer on: "Niger|ia", "Guinea|-Bissau", "3|.14", "Mexico| City"; not "INR| Delhi".
 _CARRIES_ON = regex.compile(
@@ -67,13 +69,20 @@ class Step(NamedTuple):
 
 def summarise(logits: Float[Tensor, "query vocab"], queries: Sequence[Query], top: int) -> list[Step]:
     """One transfer from the device, however many queries there are."""
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    values, ids = _top(logprobs, min(max(top, 2), logprobs.shape[1]))
     width = max(len(query.wanted) for query in queries)
     padded = [(*query.wanted, *(0,) * (width - len(query.wanted))) for query in queries]
-    wanted = logprobs.gather(1, torch.tensor(padded, dtype=torch.long, device=logits.device))
-    table = finite(torch.cat([values, wanted, ids.float()], 1).cpu())
-    columns = table.split([ids.shape[1], width, ids.shape[1]], 1)
+    wanted, k = (
+        torch.tensor(padded, dtype=torch.long, device=logits.device),
+        min(max(top, 2), logits.shape[1]),
+    )
+    n = max(1, _CACHED // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
+    parts = []
+    for some, tokens in zip(logits.split(n), wanted.split(n), strict=True):
+        logprobs = some.log_softmax(-1, dtype=torch.float32)
+        values, ids = _top(logprobs, k)
+        parts.append(torch.cat([values, logprobs.gather(1, tokens), ids.float()], 1))
+    table = finite(torch.cat(parts).cpu())
+    columns = table.split([k, width, k], 1)
     rows = zip(queries, columns[0].tolist(), columns[1].tolist(), columns[2].long().tolist(), strict=True)
     return [Step(i, v, dict(zip(query.wanted, w, strict=False))) for query, v, w, i in rows]
 
@@ -105,7 +114,10 @@ def short(number: float) -> float:
 class Reading:
     """One request's results. `attempt` returns them, or lists in `needs` the distributions still missing."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, one_token: bool) -> None:
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, one_token: bool, margins_only: bool = False
+    ) -> None:
+        self.margins_only = margins_only
         self.request, self.text = request, vocabulary.text
         self.spellings = {answer: vocabulary.spellings(answer) for answer in request.answers}
         single = {a: tuple(s for s in spellings if len(s) == 1) for a, spellings in self.spellings.items()}
@@ -124,8 +136,10 @@ class Reading:
     def attempt(self) -> dict[str, Any] | None:
         self.needs = {}
         first = self.steps[()]
-        followed = [self._follow(token, whole=not i) for i, token in enumerate(first.ids[: self.request.top])]
         scores = {answer: self._score(spellings) for answer, spellings in self.spellings.items()}
+        if self.margins_only:
+            return None if self.needs else {a: self._margin(tokens) for a, (_, tokens) in scores.items()}
+        followed = [self._follow(token, whole=not i) for i, token in enumerate(first.ids[: self.request.top])]
         if self.needs:
             return None
         prediction, path = followed[0]
@@ -190,7 +204,7 @@ def read(readings: Sequence[Reading], ask: Callable[[list[Query]], Sequence[Step
         for query, step in zip(queries, ask(queries), strict=True):
             readings[query.request].steps[query.tokens] = step
         for i in list(unfinished):
-            if result := unfinished[i].attempt():
+            if (result := unfinished[i].attempt()) is not None:
                 results[i] = result
                 del unfinished[i]
     return [results[i] for i in range(len(readings))]

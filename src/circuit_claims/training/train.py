@@ -29,10 +29,10 @@ Pairs = tuple[Float[Tensor, "sample d_model"], Float[Tensor, "sample d_model"]]
 
 @dataclass(frozen=True)
 class Settings:
-    features: int = 640
-    k: int = 8
+    features: int = 896
+    k: int = 12
     samples: int = 60_000
-    epochs: int = 12
+    epochs: int = 16
     seed: int = 0
 
 

@@ -13,8 +13,6 @@ from circuit_claims.record import Record, Run
 from circuit_claims.views import cite, compare, control_figures, drawing, post_figures, words
 from circuit_claims.views.drawing import Drawing
 
-_GEMMA_SCOPE = ("gemma", "mwhanna/gemma-scope-transcoders", "mntss/gemma-scope-transcoders")
-
 
 class Figures(NamedTuple):
     by_run: list[list[Drawing]]
@@ -45,7 +43,7 @@ def svg_files(record: Record, figures: Figures) -> Iterator[tuple[str, str]]:
 
 
 def neuronpedia(run: Run, layer: int, feature: int) -> str | None:
-    if (run.resolved_subject.transcoders or "").partition("@")[0] not in _GEMMA_SCOPE:
+    if not run.resolved_subject.on_neuronpedia:
         return None
     return f"https://www.neuronpedia.org/gemma-2-2b/{layer}-gemmascope-transcoder-16k/{feature}"
 

@@ -1,0 +1,158 @@
+"""Whole commands, against a script that only imports, loads SmolLM2 and runs one prompt."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import tomlkit
+
+from benchmarks.conftest import seconds
+from circuit_claims.files import SUITE
+from circuit_claims.record import read_record
+from circuit_claims.study import load_study
+from circuit_claims.subject import load_subject
+from tests.kit import gemma
+from tests.kit.hub import Hub
+from tests.kit.renew import RECORD
+
+CLI = str(Path(sys.executable).with_name("circuit-claims"))
+SCRIPT = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+name, revision = sys.argv[1].split("@")
+model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32, local_files_only=True)
+tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, local_files_only=True)
+with torch.no_grad():
+    model(**tokenizer("Paris:EUR :: Tokyo:JPY :: Mumbai:", return_tensors="pt"))
+"""
+
+
+def run(*command, codes=(0,), **environment):
+    """Returns the peak of memory apart from mapped files, in GB."""
+    peak = 0
+    with psutil.Popen(
+        list(map(str, command)), cwd=SUITE, stdout=subprocess.DEVNULL, env=os.environ | environment
+    ) as child:
+        while child.poll() is None:
+            memory = child.memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.01)
+    assert child.returncode in codes
+    return peak / 1e9
+
+
+@pytest.fixture(scope="module")
+def script():
+    run(
+        CLI,
+        "verify",
+        "--subject=smollm2-360m",
+        "-k",
+        "headline",
+        "--out",
+        os.fspath(SUITE / "claim-runs" / "warm-up"),
+    )
+    return seconds(
+        lambda: run(sys.executable, "-c", SCRIPT, load_subject("smollm2-360m")[0].model, HF_HUB_OFFLINE="1")
+    )
+
+
+@pytest.mark.parametrize("marks", ["gpu and not beyond", "gpu"])
+def test_pytest(script, timed, report, tmp_path, marks):
+    command = [sys.executable, "-m", "pytest", "-m", marks, "--subject=smollm2-360m", f"--out={tmp_path}"]
+    took, _ = timed(lambda: run(*command), rounds=3, warmup=0)
+    report(script_seconds=script, scripts=took / script)
+
+
+def test_world_discovery_and_every_pair(script, timed, report, tmp_path):
+    def both():
+        run(CLI, "discover", "--study=world", "--subject=smollm2-360m", f"--out={tmp_path}/world.toml")
+        return run(
+            CLI,
+            "verify",
+            "--study=world",
+            f"--subject={tmp_path}/world.toml",
+            f"--out={tmp_path}",
+            codes=(1,),
+        )
+
+    took, peak = timed(both, rounds=1, warmup=0)
+    assert read_record(tmp_path).status == "complete"
+    report(scripts=took / script, peak_gb=peak)
+
+
+def test_ten_times_the_world_study(timed, report, tmp_path):
+    """The same study with ten times the members, each a real city behind a number."""
+    figures = []
+    for times in (1, 10):
+        study = load_study("world").model_dump(mode="json", exclude_defaults=True) | {"claims": ["swap-rate"]}
+        for group in study["groups"].values():
+            group["members"] += [f"{member} {i}" for member in group["members"] for i in range(1, times)]
+        (tmp_path / "big.toml").write_text(tomlkit.dumps(study))
+        command = [
+            CLI,
+            "verify",
+            f"--study={tmp_path}/big.toml",
+            "--subject=smollm2-360m",
+            f"--out={tmp_path}/{times}",
+        ]
+        start = time.perf_counter()
+        peak = (
+            run(*command, codes=(0, 1))
+            if times == 1
+            else timed(lambda c=command: run(*c, codes=(0, 1)), 1, 0)[1]
+        )
+        figures.append((time.perf_counter() - start, peak))
+    assert (tmp_path / "10/record.json").stat().st_size > 5 * (tmp_path / "1/record.json").stat().st_size
+    report(times_as_long=figures[1][0] / figures[0][0], times_the_memory=figures[1][1] / figures[0][1])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "discover --subject=smollm2-360m --out={}/found.toml",
+        "graph --subject=smollm2-360m --out={}",
+        "train --model=HuggingFaceTB/SmolLM2-360M --dtype=bfloat16 --samples=6000 --layers=26-31 --out={}/new",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_tool(script, timed, report, tmp_path, command):
+    took, peak = timed(lambda: run(CLI, *command.format(tmp_path).split()), rounds=1, warmup=0)
+    report(scripts=took / script, peak_gb=peak)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--help",
+        "verify --collect-only",
+        "verify --subject=gemma-2-2b-published --out={out}",
+        "verify --subject={record} --out={out}",
+        "report {record} --out={out}/report.html",
+        "compare {record} {record}",
+        "cite {record}",
+    ],
+)
+def test_without_a_model(script, timed, report, tmp_path, command):
+    took, _ = timed(lambda: run(CLI, *command.format(record=RECORD, out=tmp_path).split()), rounds=3)
+    report(seconds=took, scripts=took / script)
+
+
+def test_the_post_at_gemmas_size_from_a_mock_hub(gemma_files, timed, report, tmp_path):
+    """The full-size rehearsal of `gemma-2-2b`. The weights are random, so its claims are refuted."""
+    with Hub() as hub:
+        gemma.serve(hub, gemma_files)
+        environment = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        }
+        command = [CLI, "verify", "--subject=gemma-2-2b", "-m", "not beyond", f"--out={tmp_path}"]
+        _, peak = timed(lambda: run(*command, codes=(1,), **environment), rounds=1, warmup=0)
+    assert sum("layer_" in file for file in hub.downloads) == 4
+    assert read_record(tmp_path).status == "complete"
+    report(peak_gb=peak)

@@ -1,0 +1,112 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+from hypothesis import HealthCheck, settings
+
+from circuit_claims.cli import main
+from circuit_claims.record import Record, read_record
+from tests.kit import planted, tiny
+from tests.kit.hub import Hub
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # on tiny models, threads only wait for each other
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_no_network(tmp_path, monkeypatch):
+    """No test writes in the checkout, reads the user's hub cache, or reaches the real hub."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    from huggingface_hub.utils import reset_sessions
+
+    with Hub() as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+        reset_sessions()
+        yield server
+    reset_sessions()
+
+
+@pytest.fixture(scope="session")
+def tiny_subject(tmp_path_factory):
+    made = {}
+    return lambda setup: (
+        made.get(setup) or made.setdefault(setup, tiny.subject(tmp_path_factory.mktemp(setup), setup))
+    )
+
+
+@pytest.fixture
+def options(tmp_path):
+    """The planted model and its study, in this test's folder."""
+    return planted.build(tmp_path)
+
+
+@dataclass
+class Done:
+    code: int
+    text: str
+    folder: Path | None = None
+
+    @property
+    def record(self) -> Record:
+        return read_record(self.folder)
+
+    def cases(self, claim, run=0):
+        return {case.id: case for case in self.record.runs[run].claim(claim).cases}
+
+    def verdicts(self, run=0):
+        return {claim.id: claim.verdict for claim in self.record.runs[run].claims}
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `circuit-claims` in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([os.fspath(argument) for argument in arguments])
+        text = "".join(capsys.readouterr())
+        assert "Traceback" not in text
+        assert "INTERNALERROR" not in text
+        return Done(code, text)
+
+    return run
+
+
+@pytest.fixture
+def verify(cli, tmp_path, monkeypatch):
+    """`circuit-claims verify`, by default on the post's claims alone and without drawing the figures."""
+    from circuit_claims.views import report
+
+    def run(*arguments, out="out", marks="not beyond", figures=False):
+        with monkeypatch.context() as patch:
+            if not figures:
+                patch.setattr(
+                    report,
+                    "draw",
+                    lambda r: report.Figures([[] for _ in r.runs], {x.study: None for x in r.runs}),
+                )
+            done = cli("verify", *arguments, "--out", out, "-m", marks, "-q", "--assert=plain")
+        done.folder = tmp_path / out
+        return done
+
+    return run

@@ -1,0 +1,144 @@
+"""A Llama whose country circuit is known by construction, and variants in which one part of it is broken.
+
+Layer 0's attention copies a city's country to the final colon. Layer 1's MLP has one neuron a country, which
+writes that country's ticker. Its transcoder splits each neuron in two features, among idle ones.
+"""
+
+from dataclasses import dataclass
+
+import tomlkit
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from tests.kit import tiny
+
+CITIES = {
+    "India": ["Mumbai", "Delhi", "Pune", "Jaipur", "Indore"],
+    "United Kingdom": ["London", "Manchester", "Leeds", "Glasgow", "Coventry"],
+    "Russia": ["Moscow", "Kazan"],
+}
+TICKERS = {"India": "INR", "United Kingdom": "GBP", "Russia": "RUB"}
+FILLERS = ["EUR", "CHF", "CAD", "AUD", "NZD"]
+WORDS = [
+    *(c for cities in CITIES.values() for c in cities),
+    *TICKERS.values(),
+    "USD",
+    *FILLERS,
+    "Lahore",
+    "GMT",
+]
+WIDTH, FEATURES = 32, 16
+# Dimensions of the residual stream. The constant is so large that every norm divides by nearly the same.
+CONSTANT, COLON, ANSWERED, CITY, COUNTRY, TICKER, SPARE = 0, 1, 2, 3, 6, 9, 12
+SIZE = 100.0
+UNIT = WIDTH**0.5 / SIZE
+
+STUDY = {
+    "name": "planted",
+    "template": "in {city}:",
+    "fallback": ["USD", "EUR"],
+    "headline": "Manchester",
+    "groups": {
+        name: {
+            "answer": TICKERS[name],
+            "members": CITIES[name][:2],
+            "discovery": CITIES[name][2:4],
+            "held_out": CITIES[name][4:],
+        }
+        for name in ("India", "United Kingdom")
+    },
+    "templates": {"other": "at {city}:"},
+    "variation": {"examples": {"a": "b", "c": "d"}, "links": [":"], "separators": [" ", ", "]},
+    "outsiders": {"Russia": {"answer": "RUB", "discovery": CITIES["Russia"]}},
+}
+STUDY["groups"]["India"]["neighbours"] = ["Lahore"]
+SUPERNODES = {"India": [[1, 0], [1, 1]], "United Kingdom": [[1, 2], [1, 3]]}
+
+
+@dataclass
+class Flaws:
+    forgets: str | None = None  # a city with no country
+    lahore_is_indian: bool = False
+    dead: bool = False  # India's features never fire
+    leaks: bool = False  # India's features fire on the UK's cities too
+    inert: bool = False  # the features write nothing
+    fallback: str = "USD"
+    uk_needs_india: bool = False  # India's features hold the UK's answer up
+    weak_injection: bool = False  # Mumbai, the donor, barely activates India's features
+    own_lingers: bool = False  # INR stays second on every prompt
+    negation_overshoots: bool = False  # negated features also push the injected ticker down
+    idle_features_steer: bool = False  # any active feature would do
+
+
+def _model(folder, flaws):
+    vocab = tiny.save_tokenizer(folder, WORDS)
+    shape = {"hidden_size": WIDTH, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(**shape, vocab_size=len(vocab), rope_theta=1e12, eos_token_id=1)
+    model = transformers.LlamaForCausalLM(config)
+    w = {name.removeprefix("model.").removesuffix(".weight"): p.data for name, p in model.named_parameters()}
+    for name, weight in w.items():
+        weight.fill_(1 / UNIT if "norm" in name else 0)
+    embed, unembed = w["embed_tokens"], w["lm_head"]
+    embed[:, CONSTANT] = SIZE
+    embed[vocab[":"], COLON] = 1
+    for ticker in [*TICKERS.values(), "USD", "GMT", *FILLERS]:
+        embed[vocab[ticker], ANSWERED] = 1
+    slow = WIDTH // 2 - 1  # a dimension that the rotary embedding all but leaves alone
+    w["layers.0.self_attn.q_proj"][slow, COLON] = 12
+    for i, (country, cities) in enumerate(CITIES.items()):
+        for city in cities + ["Lahore"] * (flaws.lahore_is_indian and i == 0):
+            embed[vocab[city], CITY + i] = city != flaws.forgets
+        w["layers.0.self_attn.k_proj"][slow, CITY + i] = 12
+        w["layers.0.self_attn.v_proj"][i, CITY + i] = w["layers.0.self_attn.o_proj"][COUNTRY + i, i] = 1
+        w["layers.1.mlp.gate_proj"][i, COLON] = 20
+        w["layers.1.mlp.up_proj"][i, COUNTRY + i] = 1 / 20
+        w["layers.1.mlp.down_proj"][TICKER + i, i] = 1
+        unembed[vocab[TICKERS[country]], TICKER + i] = 12
+    unembed[vocab[flaws.fallback], COLON] = 8
+    for i, filler in enumerate(FILLERS):
+        unembed[vocab[filler], COLON] = 6 - 0.2 * i
+    if flaws.own_lingers:
+        unembed[vocab["INR"], COUNTRY] = 31.5
+    unembed[vocab[";"], ANSWERED] = 60
+    model.save_pretrained(folder)
+
+
+def _transcoders(folder, flaws):
+    torch.manual_seed(0)
+    W_enc, W_dec, b_enc = torch.zeros(FEATURES, WIDTH), torch.zeros(FEATURES, WIDTH), torch.zeros(FEATURES)
+    for i in range(6):
+        W_enc[i, COUNTRY + i // 2] = 1
+        W_dec[i, TICKER + i // 2] = 0 if flaws.inert else 0.5
+    W_enc[6:, COLON] = 1  # always active, and of no consequence
+    W_dec[6:, SPARE:] = torch.randn(FEATURES - 6, WIDTH - SPARE) * 0.1
+    if flaws.idle_features_steer:
+        W_dec[6:] = 0
+        W_dec[6:, TICKER], W_dec[:2, SPARE], W_dec[2:4, SPARE + 1] = 0.5, 2, 2
+    if flaws.dead:
+        W_enc[:2] = 0
+    if flaws.leaks or flaws.uk_needs_india:
+        W_enc[:2, COUNTRY + 1] = 0.5
+    if flaws.uk_needs_india:
+        W_dec[:2, TICKER + 1] = 0.5
+    if flaws.weak_injection:
+        W_dec[:2] *= 0.2
+    if flaws.negation_overshoots:
+        W_dec[:2, TICKER + 1] = 0.1
+    tensors = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": b_enc, "b_dec": torch.zeros(WIDTH)}
+    tiny.save_config(folder, ("mlp.hook_in", "mlp.hook_out"), layers=[1], n_layers=2)
+    save_file(
+        tensors | {"activation_function.threshold": torch.full((FEATURES,), 0.3)},
+        folder / "layer_1.safetensors",
+    )
+
+
+def build(folder, name="planted", **flaws):
+    """Writes the model, its transcoders, study.toml and NAME.toml. Returns the options that select them."""
+    _model(folder / f"{name}-model", Flaws(**flaws))
+    _transcoders(folder / f"{name}-transcoders", Flaws(**flaws))
+    subject = {"note": "Planted weights: no evidence about a real model.", "model": f"{name}-model"}
+    subject |= {"transcoders": f"{name}-transcoders", "supernodes": SUPERNODES}
+    (folder / f"{name}.toml").write_text(tomlkit.dumps(subject))
+    (folder / "study.toml").write_text(tomlkit.dumps(STUDY))
+    return ["--study", str(folder / "study.toml"), "--subject", str(folder / f"{name}.toml")]

@@ -1,0 +1,230 @@
+"""The fast engine on its own and against plain transformers. Nothing here imports circuit-tracer."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from circuit_claims import ClaimsError, Edit, Request, Steer, Watch
+from circuit_claims.engine import batch, reading
+from circuit_claims.engine.fast import FastEngine
+from circuit_claims.subject import Subject
+from tests.kit import tiny
+from tests.kit.requests import EVERY_FEATURE, gap, requests
+
+ARCHITECTURES = ["gemma2", "llama", "gemma3", "qwen3-topk"]
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_subject):
+    return cache(lambda setup: FastEngine(tiny_subject(setup), "cpu"))
+
+
+def plain(engine):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        engine.checkpoint.folder, attn_implementation="eager"
+    )
+
+
+def logprob(model, prompt, tokens):
+    logprobs = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    return logprobs[range(len(tokens)), tokens].sum().item()
+
+
+def likeliest(engine, model, prompt, answer):
+    return max(
+        logprob(model, engine.vocabulary.prompt(prompt), s) for s in engine.vocabulary.spellings(answer)
+    )
+
+
+@pytest.mark.parametrize("setup", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "prompt", ["a short one", "a long one, past a block of attention. " * 8], ids=["short", "long"]
+)
+def test_an_answer_scores_as_in_plain_transformers(engine, setup, prompt):
+    [measured] = engine(setup).measure([Request(prompt=prompt, answers=["né e"])])
+    expected = likeliest(engine(setup), plain(engine(setup)), prompt, "né e")
+    assert math.log(measured.answers["né e"]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_gemma_3_with_a_vision_tower_runs_its_text_model(tmp_path):
+    text = transformers.AutoConfig.from_pretrained(tiny.save_model(tmp_path / "text", "gemma3_text"))
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 16,
+        "patch_size": 8,
+    }
+    config = transformers.Gemma3Config(
+        text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "both")
+    tiny.save_tokenizer(tmp_path / "both")
+    engine = FastEngine(Subject(name="both", model=str(tmp_path / "both")), "cpu")
+    [measured] = engine.measure([Request(prompt="some text", answers=["ab"])])
+    assert math.log(measured.answers["ab"]) == pytest.approx(
+        likeliest(engine, plain(engine), "some text", "ab"), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("setup", ["gemma2", "llama", "gemma2-cross-layer"])
+def test_order_company_and_batch_size_change_nothing(engine, tiny_subject, setup):
+    small = FastEngine(tiny_subject(setup), "cpu")
+    small.batch_tokens = 24
+
+    @settings(max_examples=10)
+    @given(st.lists(requests(), min_size=2, max_size=12))
+    def same(batch):
+        alone = [engine(setup).measure([request])[0] for request in batch]
+        for together in (
+            engine(setup).measure(batch),
+            engine(setup).measure(batch[::-1])[::-1],
+            small.measure(batch),
+        ):
+            assert max(map(gap, alone, together)) < 1e-4
+
+    same()
+
+
+@pytest.mark.parametrize("setup", ["gemma2", "llama"])
+@settings(max_examples=15)
+@given(request_=requests())
+def test_scale_one_is_the_baseline(engine, setup, request_):
+    ones = [Edit(features=edit.features, position=edit.position, scale=1) for edit in request_.edits]
+    clean, scaled = engine(setup).measure(
+        [request_.model_copy(update={"edits": tuple(e)}) for e in ((), ones)]
+    )
+    assert gap(clean, scaled) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_neuron_edit_is_a_hook_on_the_down_projection(tmp_path, kind):
+    engine = FastEngine(Subject(name="neurons", model=str(tiny.save_model(tmp_path, kind))), "cpu")
+    model, last = plain(engine), len("some text")
+
+    def negate(_, inputs):
+        inputs[0][0, last, 7] *= -2
+
+    model.model.layers[1].mlp.down_proj.register_forward_pre_hook(negate)
+    edited = Request(
+        prompt="some text", edits=[Edit(features=[(1, 7)], scale=-2)], answers=["ab"], attention="free"
+    )
+    [measured] = engine.measure([edited])
+    assert math.log(measured.answers["ab"]) == pytest.approx(
+        likeliest(engine, model, "some text", "ab"), abs=1e-4
+    )
+
+
+def test_steering_every_layer_moves_only_by_the_mlp_difference(engine):
+    engine, outputs = engine("llama"), []
+    model = plain(engine)
+    mlp = model.model.layers[1].mlp
+    with mlp.register_forward_hook(lambda _, __, out: outputs.append(out[0, -1])):
+        for prompt in ("toward", "away"):
+            model(torch.tensor([engine.vocabulary.prompt(prompt)]))
+    vector = torch.nn.functional.normalize(outputs[0] - outputs[1], dim=0) * 3
+    mlp.register_forward_hook(lambda _, __, out: out.index_add(1, torch.tensor([4]), vector[None, None]))
+    steer = Steer(layer=1, toward=["toward"], away=["away"], norm=6, scale=0.5)
+    [measured] = engine.measure([Request(prompt="text", edits=[steer], answers=["ab"], attention="free")])
+    assert math.log(measured.answers["ab"]) == pytest.approx(likeliest(engine, model, "text", "ab"), abs=1e-4)
+
+
+def test_topk_keeps_the_k_largest_and_nothing_else(engine):
+    dictionary, x = (
+        engine("qwen3-topk").dictionary,
+        torch.randn(6, tiny.WIDTH, generator=torch.manual_seed(0)),
+    )
+    pre = x @ dictionary.tensor(1, "W_enc").T + dictionary.tensor(1, "b_enc")
+    expected = pre * (pre >= pre.sort().values[:, -9:-8])
+    assert torch.allclose(dictionary.encoder(1, [3, 5, 20])(x), expected[:, [3, 5, 20]], atol=1e-6)
+    assert (expected != pre.relu()).any()
+
+
+def test_every_prompt_has_one_bos_or_its_substitute(engine):
+    for setup, first in (("gemma2", "<bos>"), ("llama", "<bos>"), ("qwen3-topk", "<eos>")):
+        vocabulary = engine(setup).vocabulary
+        assert vocabulary.text(vocabulary.prompt("ab")) == f"{first}ab"
+        assert vocabulary.prompt(f"{first}{first}ab") == vocabulary.prompt("ab")
+
+
+def test_position_zero_reads_as_zero(engine):
+    watches = [Watch(name=str(p), features=EVERY_FEATURE, position=p) for p in (0, 1)]
+    [measured] = engine("gemma2").measure([Request(prompt="ab", watch=watches)])
+    assert not any(measured.activations["0"])
+    assert any(measured.activations["1"])
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"edits": [Edit(features=[(1, 24)], value=1)]}, "from 0 to 23"),
+        ({"edits": [Edit(features=[(4, 0)], value=1)]}, "no layer 4"),
+        ({"edits": [Edit(features=[(1, 0)], value=1, position=-4)]}, "position -4 is outside"),
+        ({"edits": [Edit(features=[(1, 0)], scale=1, position=slice(None), donor="abcd")]}, "donor_position"),
+        (
+            {"edits": [Edit(features=[(1, 0)], value=3e38), Edit(features=[(1, 1)], value=3e38)]},
+            "NaN or infinity",
+        ),
+        ({"prompt": "a" * 5000}, "5,000 tokens"),
+    ],
+)
+def test_a_bad_request_is_named(engine, asked, message):
+    with pytest.raises(ClaimsError, match=message):
+        engine("llama").measure([Request(**{"prompt": "ab"} | asked)])
+
+
+def test_out_of_memory_halves_the_batch_then_says_what_is_needed(tiny_subject, monkeypatch):
+    engine, ask = FastEngine(tiny_subject("llama"), "cpu"), batch.Batch.ask
+    many = [Request(prompt=f"prompt {i}") for i in range(16)]
+    expected, room = engine.measure(many), 3
+
+    def cramped(self, queries):
+        if len(self.requests) > room:
+            raise torch.OutOfMemoryError
+        return ask(self, queries)
+
+    monkeypatch.setattr(batch.Batch, "ask", cramped)
+    assert max(map(gap, expected, engine.measure(many))) < 1e-4
+    room = 0
+    with pytest.raises(ClaimsError, match=r"out of memory.*needs about"):
+        engine.measure(many)
+
+
+def test_the_quick_top_k_is_top_k():
+    scores = torch.randn(7, 128 * 40, generator=torch.manual_seed(0))
+    scores[0, :5] = 9 + torch.arange(5)  # all in one stretch
+    assert all(map(torch.equal, reading._top(scores, 5), scores.topk(5)))
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "prediction"),
+    [
+        ("INR ::", "INR", "INR"),
+        (" INR\n", "INR", "INR"),
+        ("INR", "INR", None),
+        ("GB ::", "GBP", "GB"),
+        ("Nigeria.", "Niger", "Nigeria"),
+        ("Guinea-", "Guinea", None),
+        ("Guinea-Bissau,", "Guinea", "Guinea-Bissau"),
+        ("Mexico City,", "Mexico", "Mexico City"),
+        ("Mexico is", "Mexico", "Mexico"),
+        ("INR Delhi", "INR", "INR"),
+        ("3.14;", "3", "3.14"),
+        ("ice ", "ice cream", None),
+        ("ice cream.", "ice cream", "ice cream"),
+        ("St. John's,", "St. John's", "St. John's"),
+        ("Z\ufffd", "Zürich", None),
+        ("Z\ufffd", "Z", None),
+        ("भारती ", "भारत", "भारती"),
+        ("€ ::", "€", "€"),
+        ("?", "INR", "?"),
+    ],
+)
+def test_a_prediction_ends_at_the_answers_boundary(text, answer, prediction):
+    assert reading.cut(text, (answer,)) == prediction

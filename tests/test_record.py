@@ -1,0 +1,202 @@
+"""The record as evidence: provenance, replay, tampering, storage, comparison and citation."""
+
+import getpass
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from circuit_claims.drift import TOLERANCES, differences
+from circuit_claims.files import SUITE, sha256
+from circuit_claims.record import read_record, schema
+from circuit_claims.store import save
+from tests.kit import planted
+
+FORMAT_1 = Path(__file__).parent / "data" / "format-1"
+
+
+def edit_record(change, path="out/record.json"):
+    record = json.loads(Path(path).read_text())
+    change(record)
+    Path(path).write_text(json.dumps(record))
+
+
+def claim(record, id):
+    return next(claim for claim in record["runs"][0]["claims"] if claim["id"] == id)
+
+
+def test_provenance_names_what_ran_and_nothing_private(verify, options, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    done = verify(*options)
+    p, text = done.record.runs[0].provenance, (done.folder / "record.json").read_text()
+    assert p.model["sha256"]["model.safetensors"] == sha256(tmp_path / "planted-model/model.safetensors")
+    assert p.transcoders["sha256"]["layer_1.safetensors"] == sha256(
+        tmp_path / "planted-transcoders/layer_1.safetensors"
+    )
+    assert p.tests_sha256["tests_gpu/test_3_swap.py"] == sha256(SUITE / "tests_gpu/test_3_swap.py")
+    assert (p.engine, p.dtype, p.prompt_tokens["in London:"][0]) == ("fast", "float32", 2)
+    assert {"torch", "transformers", "circuit-tracer", "circuit-claims"} <= set(p.versions)
+    assert p.command == "circuit-claims verify --study=study.toml --subject=planted.toml -m 'not beyond'"
+    assert not [
+        private
+        for private in ("hf_secret", str(tmp_path), f"{Path.home()}/", f"/{getpass.getuser()}/")
+        if private in text
+    ]
+    assert done.record.digest() == sha256(text)
+    jsonschema.validate(json.loads(text), schema())
+
+
+def test_the_published_schema_is_current():
+    """To renew it: python -m tests.kit.renew"""
+    assert json.loads((SUITE / "docs/record.schema.json").read_text()) == schema()
+
+
+def test_what_format_1_stored_still_opens_and_gives_the_same_verdicts(verify, cli, options):
+    stored = read_record(FORMAT_1)
+    assert stored.digest() == sha256(FORMAT_1 / "record.json")
+    replayed = verify("--subject", FORMAT_1, marks="gpu")
+    assert replayed.code == 0
+    assert replayed.verdicts() == {claim.id: claim.verdict for claim in stored.runs[0].claims}
+    for name in ("study.toml", "planted.toml", "planted-transcoders/config.yaml"):
+        Path(name).write_bytes((FORMAT_1 / name).read_bytes())
+    Path("__snapshots__").symlink_to(FORMAT_1 / "__snapshots__")
+    assert "4 snapshots passed" in verify(*options, "-k", "snapshot", out="live").text
+
+
+def test_a_newer_format_is_refused_by_name(cli):
+    Path("new.json").write_text('{"format": 2, "anything": []}')
+    assert "format 2 is newer" in cli("cite", "new.json").text
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["--help"],
+        ["verify", "--subject", FORMAT_1],
+        ["verify", "--collect-only"],
+        ["report", FORMAT_1, "--out=r.html"],
+        ["compare", FORMAT_1, FORMAT_1],
+    ],
+)
+def test_reading_a_record_imports_no_torch(command):
+    script = "import sys; sys.modules['torch'] = None; from circuit_claims.cli import main; sys.exit(main())"
+    done = subprocess.run(
+        [sys.executable, "-c", script, *command], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_replay_is_labelled_and_names_its_source(verify, cli, options):
+    original = verify(*options)
+    replayed = verify("--subject", "out/record.json", out="again")
+    assert (replayed.code, replayed.verdicts()) == (0, original.verdicts())
+    assert "(replayed)" in replayed.text
+    assert replayed.record.runs[0].provenance.engine is None
+    assert (
+        f"replayed from record sha256:{original.record.digest()[:16]}, with no model run"
+        in cli("cite", "again").text
+    )
+
+
+def green_cases(record):
+    claim(record, "swap")["verdict"] = "holds"
+    for case in claim(record, "swap")["cases"]:
+        case["holds"] = True
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda record: claim(record, "swap").update(verdict="holds"), "the record was altered"),
+        (green_cases, "the record says holds, but its measurements say refuted"),
+        (lambda record: record["runs"][0].update(measurements=[]), "its measurements say not tested"),
+        (
+            lambda r: claim(r, "swap").update(verdict="holds", cases=claim(r, "swap")["cases"][:2]),
+            "the record says nothing",
+        ),
+    ],
+)
+def test_a_record_whose_verdicts_disagree_with_its_measurements_fails(verify, cli, tmp_path, change, message):
+    options = planted.build(tmp_path, weak_injection=True)
+    verify(*options)
+    cli("accept", "out", "--subject", "planted.toml")
+    assert verify(*options).code == verify("--subject", "out", out="fine").code == 0
+    edit_record(change)
+    done = verify("--subject", "out", out="again")
+    assert done.code != 0
+    assert message in done.text
+
+
+def test_no_run_destroys_another_even_at_the_same_time(verify, options, tmp_path):
+    record = verify(*options).record
+    others = [record.model_copy(update={"status": status, "runs": []}) for status in ("partial", "error")]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda each: save(each, tmp_path / "out"), others))
+    kept = {read_record(path).digest() for path in Path("out").rglob("record.json")}
+    assert kept == {each.digest() for each in (record, *others)}
+
+
+def test_compare_fails_on_a_flip_and_says_what_moved(verify, cli, options, tmp_path):
+    verify(*options, out="a")
+    verify(*options, out="b")
+    assert cli("compare", "a", "b").code == 0
+    planted.build(tmp_path, weak_injection=True)
+    verify(*options, out="c")
+    done = cli("compare", "a", "b", "c")
+    assert done.code == 1
+    for part in (
+        "swap: holds 4/4 -> refuted",
+        "swap:India: INR 1.000 -> 0.00",
+        "transcoders.sha256.layer_1.safetensors",
+    ):
+        assert part in done.text
+
+
+def test_compare_fails_when_a_claim_is_no_longer_tested(verify, cli, options):
+    verify(*options, out="a")
+    verify(*options, "-k", "baseline", out="b")
+    assert cli("compare", "a", "b").code == 1
+
+
+def test_a_citation_says_what_failed_and_what_was_not_checked(verify, cli, tmp_path):
+    done = verify(*planted.build(tmp_path, forgets="Delhi"))
+    text = cli("cite", "out").text
+    for part in (
+        done.record.digest(),
+        "no evidence about a real model",
+        "not compared with circuit-tracer",
+        "refuted: baseline 3/4",
+        "1 of 4 cases of swap-erases",
+        "@misc{",
+    ):
+        assert part in text
+
+
+def outline(prediction="A", lead=0.0004, top=(("A", 0.3001), ("B", 0.3), ("C", 0.1)), activation=50.0):
+    return {
+        "prediction": prediction,
+        "lead": lead,
+        "top": top,
+        "answers": {},
+        "activations": {"x": [activation]},
+    }
+
+
+@pytest.mark.parametrize(
+    ("new", "differs"),
+    [
+        (outline("B", top=(("B", 0.3001), ("A", 0.3), ("C", 0.1))), False),
+        (outline(top=(("A", 0.3001), ("B", 0.3), ("D", 0.10001))), False),
+        (outline("B", lead=0.5), True),
+        (outline(top=(("A", 0.3001), ("D", 0.3), ("C", 0.1))), True),
+        (outline(top=(("A", 0.31), ("B", 0.3), ("C", 0.1))), True),
+        (outline(top=(("A", 0.3001), ("B", 0.3), ("C", 0.05))), True),
+        (outline(activation=50.5), True),
+    ],
+)
+def test_snapshots_forgive_near_ties_and_nothing_else(new, differs):
+    assert bool(list(differences(outline(), new, TOLERANCES["float32"]))) == differs
