@@ -59,12 +59,7 @@ def rival(engine, requests, new_tokens):
                 model.feature_intervention(tokens, interventions, return_activations=False)[0][0, -1]
             )
         else:
-            options = {
-                "return_activations": False,
-                "max_new_tokens": new_tokens,
-                "do_sample": False,
-                "pad_token_id": 0,
-            }
+            options = engine.greedy(request.prompt, new_tokens)
             logits.append(
                 model.feature_intervention_generate(tokens, interventions, **options)[1][-new_tokens]
             )

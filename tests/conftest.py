@@ -1,27 +1,27 @@
+"""pytest loads this file in a claim run too, so importing it must be cheap and change nothing."""
+
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
-from huggingface_hub import constants
-from hypothesis import HealthCheck, settings
 
 from circuit_claims.cli import main
 from circuit_claims.record import Record, read_record
-from tests.kit import planted, tiny
-from tests.kit.hub import Hub
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
-torch.set_num_threads(1)  # on tiny models, threads only wait for each other
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    import torch
+
+    torch.set_num_threads(1)  # on tiny models, threads only wait for each other
 
 
 @pytest.fixture(autouse=True)
 def _own_folder_and_no_network(tmp_path, monkeypatch):
     """No test writes in the checkout, reads the user's hub cache, or reaches the real hub."""
+    from huggingface_hub import constants
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -32,11 +32,15 @@ def _own_folder_and_no_network(tmp_path, monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch):
+    from huggingface_hub import constants, hf_hub_url
     from huggingface_hub.utils import reset_sessions
+
+    from tests.kit.hub import Hub
 
     with Hub() as server:
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        assert hf_hub_url("a/b", "c").startswith(server.url)  # before going online
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -48,6 +52,8 @@ def hub(monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_subject(tmp_path_factory):
+    from tests.kit import tiny
+
     made = {}
     return lambda setup: (
         made.get(setup) or made.setdefault(setup, tiny.subject(tmp_path_factory.mktemp(setup), setup))
@@ -57,6 +63,8 @@ def tiny_subject(tmp_path_factory):
 @pytest.fixture
 def options(tmp_path):
     """The planted model and its study, in this test's folder."""
+    from tests.kit import planted
+
     return planted.build(tmp_path)
 
 

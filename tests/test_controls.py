@@ -97,7 +97,7 @@ def three_countries(tmp_path, **flaws):
 
 @pytest.mark.parametrize(
     ("flaws", "seen"),
-    [({}, "100.0% (12/12"), ({"weak_injection": True}, "50.0% (6/12"), ({"fallback": "GBP"}, "66.7% (8/12")],
+    [({}, "100.0% (12/12"), ({"weak_injection": True}, "66.7% (8/12"), ({"fallback": "GBP"}, "66.7% (8/12")],
 )
 def test_the_swap_rate_counts_no_failed_or_confounded_swap(tmp_path, flaws, seen):
     outcome = world.swap_rate_reaches(three_countries(tmp_path, **flaws), 0.8)

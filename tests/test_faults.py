@@ -162,13 +162,11 @@ def test_weights_that_do_not_fit(verify, options, monkeypatch):
 
 
 def test_a_folder_that_cannot_be_written_stops_the_run_before_it_loads(verify, options, monkeypatch):
-    def refuse(**_):
+    def refuse(*_, **__):
         raise OSError(errno.EROFS, "Read-only file system")
 
     monkeypatch.delattr(Checkpoint, "load")
-    monkeypatch.setattr(
-        tempfile, "TemporaryFile", lambda *a, **k: refuse() if "dir" in k else open(os.devnull, "w+b")
-    )  # noqa: PTH123, SIM115
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
     done = verify(*options, "--capture=sys")
     assert (done.code, "Read-only file system: choose another --out" in done.text) == (4, True)
 

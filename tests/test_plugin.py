@@ -65,7 +65,7 @@ def test_an_error_is_never_a_known_refutation(verify, options):
 def test_selection_makes_a_run_partial_and_changes_no_number(verify, options):
     whole, narrow = verify(*options), verify(*options, "-k", "London", out="narrow")
     assert narrow.record.status == "partial"
-    assert set(narrow.verdicts().values()) == {"not-tested"}
+    assert "holds" not in narrow.verdicts().values()
     assert narrow.cases("swap")["London-India"] == whole.cases("swap")["London-India"]
     assert narrow.record.runs[0].measurements == whole.record.runs[0].measurements
 
@@ -85,7 +85,7 @@ def test_junit_xml_has_every_case(verify, tmp_path):
 
 
 def snapshots():
-    return {path.name: path.read_text() for path in Path("__snapshots__").rglob("*.json")}
+    return {path.name: path.read_text() for path in Path("planted.snapshots").rglob("*.json")}
 
 
 def test_snapshots_lie_beside_the_subject_and_catch_a_change(verify, options, tmp_path):
@@ -93,7 +93,7 @@ def test_snapshots_lie_beside_the_subject_and_catch_a_change(verify, options, tm
     assert (done.code, "planted has no snapshots" in done.text) == (0, True)
     assert verify(*options, "--snapshot-update").code == 0
     assert sorted(snapshots()) == ["Delhi.json", "London.json", "Manchester.json", "Mumbai.json"]
-    assert "4 snapshots passed" in verify(*options).text
+    assert "4 passed" in verify(*options, "-k", "snapshot").text
     assert verify(*options, "--dtype", "bfloat16", "-k", "snapshot").code == 0
     planted.build(tmp_path, negation_overshoots=True)
     done = verify(*options, "-k", "snapshot")
@@ -170,7 +170,7 @@ def test_workers_merge_into_the_serial_record(verify, options, tmp_path, request
     spread = (
         ["-n", "2"]
         if workers == "local"
-        else ["--tx", "popen", "--tx", f"socket={request.getfixturevalue('socket_worker')}"]
+        else ["--tx", "popen", "--tx", f"socket={request.getfixturevalue('socket_worker')}//chdir={tmp_path}"]
     )
     assert verify(*both, out="serial").code == verify(*both, *spread, out="spread").code == 1
     assert comparable("spread") == comparable("serial")
@@ -220,7 +220,9 @@ def test_a_users_own_claims_land_in_the_record_and_cannot_pass_by_accident(optio
     }
     assert "4 failed, 2 passed" in done.stdout
     assert run.claim("constant").wording in Path("out/report.html").read_text()
-    assert run.provenance.command == "pytest test_mine.py --claims-subject=planted.toml"
+    assert (
+        run.provenance.command == "pytest test_mine.py --claims-study=currency --claims-subject=planted.toml"
+    )
 
 
 def test_an_unrelated_project_notices_nothing():

@@ -63,8 +63,8 @@ def test_what_format_1_stored_still_opens_and_gives_the_same_verdicts(verify, cl
     assert replayed.verdicts() == {claim.id: claim.verdict for claim in stored.runs[0].claims}
     for name in ("study.toml", "planted.toml", "planted-transcoders/config.yaml"):
         Path(name).write_bytes((FORMAT_1 / name).read_bytes())
-    Path("__snapshots__").symlink_to(FORMAT_1 / "__snapshots__")
-    assert "4 snapshots passed" in verify(*options, "-k", "snapshot", out="live").text
+    Path("planted.snapshots").symlink_to(FORMAT_1 / "planted.snapshots")
+    assert "4 passed" in verify(*options, "-k", "snapshot", out="live").text
 
 
 def test_a_newer_format_is_refused_by_name(cli):
@@ -150,7 +150,7 @@ def test_compare_fails_on_a_flip_and_says_what_moved(verify, cli, options, tmp_p
     assert done.code == 1
     for part in (
         "swap: holds 4/4 -> refuted",
-        "swap:India: INR 1.000 -> 0.00",
+        "swap:India: INR 1.000 -> 0.0",
         "transcoders.sha256.layer_1.safetensors",
     ):
         assert part in done.text
@@ -200,3 +200,13 @@ def outline(prediction="A", lead=0.0004, top=(("A", 0.3001), ("B", 0.3), ("C", 0
 )
 def test_snapshots_forgive_near_ties_and_nothing_else(new, differs):
     assert bool(list(differences(outline(), new, TOLERANCES["float32"]))) == differs
+
+
+def test_a_replay_in_the_checkout_imports_no_torch_and_leaves_other_subjects_snapshots(tmp_path):
+    script = "import sys, pytest; sys.modules['torch'] = None; sys.exit(pytest.main())"
+    arguments = ["-m", "gpu", "--subject", "gemma-2-2b-published", f"--out={tmp_path}"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], cwd=SUITE, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout
+    assert "unused" not in done.stdout

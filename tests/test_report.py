@@ -82,7 +82,7 @@ def test_text_stays_text(verify, cli, options, tmp_path):
     assert name in subject["supernodes"]
     Path("s.toml").write_text(tomlkit.dumps(subject | {"name": name, "note": name}))
     assert verify("--study=study.toml", "--subject=s.toml", "--snapshot-update").code == 0
-    assert len(list(Path("__snapshots__").rglob("*.json"))) == 4
+    assert len(list(Path("s.snapshots").rglob("*.json"))) == 4
     cli("report", "out", "--out=report.html", "--svg=figures")
     drawings = [ElementTree.parse(path) for path in Path("figures").iterdir()]
     assert len(drawings) == 5

@@ -1,6 +1,6 @@
 """State an interpretability finding as a test, and rerun it.
 
-Names load on first use: pytest imports this package in every run of its environment.
+Names load on first use: pytest imports this package in every run of its environment. PYTEST_DONT_REWRITE
 """
 
 from importlib import import_module

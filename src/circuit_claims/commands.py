@@ -18,7 +18,9 @@ def verify(arguments: Namespace) -> int:
     import pytest
 
     tests = SUITE / "tests_gpu"
-    words = [str(tests), "-c", str(tests / "verify.ini"), f"--rootdir={tests}", f"--confcutdir={tests}"]
+    # No argument is a bare path, which xdist would insist on copying to other machines.
+    words = ["--claims-suite", "--noconftest", f"--config-file={tests / 'verify.ini'}", f"--rootdir={tests}"]
+    words.append(f"--confcutdir={tests}")
     for name in OPTIONS:
         value = getattr(arguments, name.replace("-", "_"))
         for each in filter(None, value if isinstance(value, list) else [value]):

@@ -37,7 +37,6 @@ class Settings:
     clearance: float = 2.0
     """In a small study, how many standard deviations below firing a feature must be on each other group."""
     shortlist: int = 16
-    start: int = 2
     rounds: int = 6
     probes: int = 8
     """Swaps into a group, and half as many out of it, on which a change is tried."""
@@ -130,9 +129,10 @@ class _Search:
     def run(self, shortlists: Supernodes) -> Supernodes:
         rng, limit = random.Random(self.settings.seed), self.settings.features
         chosen = {
-            group: shortlist[: min(self.settings.start, limit)] for group, shortlist in shortlists.items()
+            group: shortlist[: max(1, limit - self.settings.rounds)]
+            for group, shortlist in shortlists.items()
         }
-        for _ in range(max(self.settings.rounds, limit - self.settings.start)):
+        for _ in range(self.settings.rounds):
             options = {group: self._options(chosen[group], shortlists[group]) for group in chosen}
             requests: dict[tuple[str, int], list[Request]] = {}
             for group in chosen:
@@ -175,4 +175,4 @@ class _Search:
 
 def _score(margin: float) -> float:
     """Far-off swaps still point the way, without drowning the near ones; safe ones stop counting."""
-    return -(math.log1p(math.exp(min(30, -margin))) ** 0.5)
+    return -math.sqrt(math.log1p(math.exp(min(30, -margin))))

@@ -1,6 +1,6 @@
 """Turns what the user asked for into jobs: each is one study, on one subject."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from circuit_claims.errors import ClaimsError
@@ -57,8 +57,10 @@ def jobs(options: Options) -> list[Job]:
         for model in (None, *dict.fromkeys(options.model)):
             tested = subject.with_model(model) if model else subject
             for study_name, study in studies.items():
-                alone = {"study": (study_name,), "subject": (name,), "model": (model,) if model else ()}
-                found.append(Job(study, tested.for_study(study), Options(**vars(options) | alone), path))
+                alone = replace(
+                    options, study=(study_name,), subject=(name,), model=(model,) if model else ()
+                )
+                found.append(Job(study, tested.for_study(study), alone, path))
     if options.model and found[0].replayed:
         raise ClaimsError(f"--model needs a subject that runs a model, and {options.subject[0]} is replayed")
     labels = [(job.study.name, job.subject.name, job.stored_digest) for job in found]

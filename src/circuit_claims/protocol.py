@@ -79,6 +79,8 @@ class Protocol:
             fallback = self.study.fallback if group == own else ()
             return self._full(member, f"negate:{group}", self.negation(group), own, group, more=fallback)
         edits = self.negation(own, 0.0 if condition == "zero-swap" else None) + self.injection(group)
+        if not self.few and "swap-erases" not in (self.study.claims or ["swap-erases"]):
+            return self.request(member, f"{condition}:{group}", edits, group)  # all else would go unread
         return self._full(member, f"{condition}:{group}", edits, own, group)
 
     def conditions(self, *kinds: str) -> list[Request]:

@@ -39,7 +39,8 @@ def accept(record: Record, subject: Subject, path: Path) -> list[str]:
     for run in runs:
         if dict(run.resolved_subject.supernodes) != dict(subject.for_study(run.resolved_study).supernodes):
             raise ClaimsError(f"{path}: supernodes: they differ from the record's: run `verify` again")
-        for label, case in ((f"{claim.id}[{c.id}]", c) for claim in run.claims for c in claim.cases):
+        findings = [claim for claim in run.claims if claim.origin != "setup"]  # a broken set-up needs mending
+        for label, case in ((f"{claim.id}[{c.id}]", c) for claim in findings for c in claim.cases):
             was, now = subject.known(run.study, label), _listing(case)
             if not case.ran or "absent" in case.marks or (was and was[0]) in ("unstable", now and now[0]):
                 continue

@@ -65,10 +65,11 @@ class Flaws:
     inert: bool = False  # the features write nothing
     fallback: str = "USD"
     uk_needs_india: bool = False  # India's features hold the UK's answer up
-    weak_injection: bool = False  # Mumbai, the donor, barely activates India's features
+    weak_injection: bool = False  # India's features write too little
     own_lingers: bool = False  # INR stays second on every prompt
     negation_overshoots: bool = False  # negated features also push the injected ticker down
-    idle_features_steer: bool = False  # any active feature would do
+    misdirected: bool = False  # the features write, but nothing that the answer reads
+    outsider_writes_uk: bool = False
 
 
 def _model(folder, flaws):
@@ -95,6 +96,7 @@ def _model(folder, flaws):
         w["layers.1.mlp.up_proj"][i, COUNTRY + i] = 1 / 20
         w["layers.1.mlp.down_proj"][TICKER + i, i] = 1
         unembed[vocab[TICKERS[country]], TICKER + i] = 12
+        unembed[vocab[TICKERS[country]], COUNTRY + i] = 9  # a path around the MLP, which zeroing leaves
     unembed[vocab[flaws.fallback], COLON] = 8
     for i, filler in enumerate(FILLERS):
         unembed[vocab[filler], COLON] = 6 - 0.2 * i
@@ -112,9 +114,10 @@ def _transcoders(folder, flaws):
         W_dec[i, TICKER + i // 2] = 0 if flaws.inert else 0.5
     W_enc[6:, COLON] = 1  # always active, and of no consequence
     W_dec[6:, SPARE:] = torch.randn(FEATURES - 6, WIDTH - SPARE) * 0.1
-    if flaws.idle_features_steer:
-        W_dec[6:] = 0
-        W_dec[6:, TICKER], W_dec[:2, SPARE], W_dec[2:4, SPARE + 1] = 0.5, 2, 2
+    if flaws.misdirected:
+        W_dec[:4] = W_dec[6:10]
+    if flaws.outsider_writes_uk:
+        W_dec[4:6] = W_dec[2:4]
     if flaws.dead:
         W_enc[:2] = 0
     if flaws.leaks or flaws.uk_needs_india:

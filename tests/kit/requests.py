@@ -2,10 +2,14 @@
 
 import math
 
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from circuit_claims import Edit, Request, Watch
 from tests.kit.tiny import FEATURES, LAYERS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
 
 EVERY_FEATURE = [(layer, i) for layer in range(LAYERS) for i in range(FEATURES)]
 prompts = st.tuples(

@@ -77,11 +77,11 @@ def matches_author(lab: Lab, member: str) -> Outcome:
     own = lab.study.members[member]
     others = [group for group in lab.study.groups if group != own]
     asked = [("baseline", None), *(("negate", g) for g in lab.study.groups), *(("swap", g) for g in others)]
-    limits, found, flipped = lab.derive("thresholds", thresholds), [], False
+    limits, flipped = lab.derive("thresholds", thresholds), False
     for name in (*(d for g in others if (d := lab.protocol.donor(g)) in lab.study.members), member):
         printed, live = _pair(lab, trial(lab, name).measurement)
         flipped |= _forgive_thresholds(printed, live, limits)
-    found += differences(printed, live, AUTHOR)
+    found = list(differences(printed, live, AUTHOR))
     # A feature that crossed its threshold, here or on the donor, changes the edit itself.
     for condition, group in () if flipped else asked[1:]:
         pair = _pair(lab, trial(lab, member, condition, group).measurement)

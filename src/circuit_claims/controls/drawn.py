@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hypothesis import HealthCheck, find, settings
 from hypothesis import strategies as st
@@ -37,7 +37,11 @@ def _search(lab: Lab, condition: Callable[[Drawn], bool]) -> Drawn | None:
     examples = st.lists(st.sampled_from(list(variation.examples)), min_size=1, max_size=3, unique=True)
     parts = map(st.sampled_from, (variation.links, variation.separators, list(lab.study.members)))
     limits = settings(
-        max_examples=PROMPTS, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+        max_examples=PROMPTS,
+        database=None,
+        derandomize=False,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
     )
     with suppress(NoSuchExample):
         return find(
@@ -63,12 +67,14 @@ def stays_selective(lab: Lab) -> Outcome:
             lab, lambda each: bool(drawn.setdefault(each))
         )  # only collects, so that they run as one batch
         requests = [_request(lab, each, str(i)) for i, each in enumerate(drawn)]
-        known = dict(zip(drawn, engine.measure(requests), strict=True))
+        known = dict(zip(drawn, engine.watched(requests), strict=True))
 
         @cache
         def breaks(each: Drawn) -> bool:
-            measurement = known.get(each) or engine.measure([_request(lab, each, "")])[0]
-            return not all(_judge(lab, Result(measurement)))
+            request = _request(lab, each, "")
+            activations = known.get(each) or engine.watched([request])[0]
+            unread: Any = {"prediction": "", "lead": None, "top_tokens": (), "answers": {}, "margins": {}}
+            return not all(_judge(lab, Result(request.answered(activations=activations, **unread))))
 
         smallest = _search(lab, breaks) if any(map(breaks, drawn)) else None
         return requests + ([_request(lab, smallest, "shrunk")] if smallest else [])

@@ -99,10 +99,10 @@ def swap_rate_reaches(lab: Lab, target: float) -> Outcome:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Along the last axis, with ties sharing their mean rank."""
+    """Along the last axis, centred and doubled, with ties sharing their mean rank."""
     a, b = values[..., :, None], values[..., None, :]
-    ranks: np.ndarray = (a > b).sum(-1) + (a == b).sum(-1) / 2
-    return ranks - ranks.mean(-1, keepdims=True)
+    ranks: np.ndarray = np.sign(a - b).sum(-1)
+    return ranks
 
 
 def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -143,9 +143,12 @@ def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
         p, requests = lab.protocol, []
         for target, members in sources.items():
             for member in members:
-                ends = {"toward": (study.prompt(p.donor(target)),), "away": (study.prompt(member),)}
+                ends: dict[str, Any] = {
+                    "toward": (study.prompt(p.donor(target)),),
+                    "away": (study.prompt(member),),
+                }
                 for share in SHARES:
-                    edits = tuple(Steer(layer=layer, scale=share, **ends) for layer in lab.subject.layers)  # type: ignore[arg-type]
+                    edits = tuple(Steer(layer=layer, scale=share, **ends) for layer in lab.subject.layers)
                     requests.append(p.request(member, f"patch:{target}:{share}", edits, target))
         return requests
 
@@ -155,9 +158,9 @@ def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
         by_member = dict(zip(study.members, errors, strict=True))
         shares = engine.dictionary.files.config.corpus_share if lab.subject.transcoders else {}
         return {
-            n: [round(fmean(map(by_member.get, g.members)), 4), shares.get(n)]
+            n: [round(fmean(by_member[m] for m in g.members), 4), shares.get(n)]
             for n, g in study.groups.items()
-        }  # type: ignore[arg-type]
+        }
 
     batch, fit, rows = lab.generated("patch:", patches), lab.derive("dictionary", dictionary), []
     for index, name in zip(found.right, names, strict=True):

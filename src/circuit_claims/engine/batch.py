@@ -83,13 +83,17 @@ class Batch:
                     self._reads += 1
         return nodes[-1]
 
-    def ask(self, queries: list[Query]) -> list[Step]:
-        nodes = [[end := self._ends[q.request], *self.tree.path(q.tokens, end)][-1] for q in queries]
+    def grow(self) -> None:
+        """Computes the nodes that have been added since the last round."""
         if self.tree.computed < len(self.tree.token):
             self._round = Round(self.tree)
             tap = None if self._finals else self._tap
             final = self.network.run(self._round, tap, self.engine.dictionary.output_hook, self._joins)
             self._finals.append(final[self._round.rows(range(self._round.first, self.tree.computed))])
+
+    def ask(self, queries: list[Query]) -> list[Step]:
+        nodes = [[end := self._ends[q.request], *self.tree.path(q.tokens, end)][-1] for q in queries]
+        self.grow()
         resid = torch.cat(self._finals)[torch.tensor(nodes, device=self.engine.device)]
         n = _LOGIT_ROWS if resid.device.type == "cpu" else 4 * _LOGIT_ROWS
         return [

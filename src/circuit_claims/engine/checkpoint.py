@@ -79,7 +79,7 @@ class Checkpoint:
         folder = self.download()
         logging.disable_progress_bar()
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder,
                 dtype=dtype,
                 device_map=None if device.type == "cpu" else {"": device},
@@ -95,6 +95,7 @@ class Checkpoint:
             raise ClaimsError(f"{self.name}: the weights are corrupt ({cause}): get them again") from None
         finally:
             logging.enable_progress_bar()
+        model, report = loaded
         # transformers would carry on, with random values for what is missing or without what is left over.
         for problem in ("missing", "unexpected"):
             if names := sorted(report[f"{problem}_keys"]):

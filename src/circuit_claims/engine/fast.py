@@ -53,6 +53,16 @@ class FastEngine(Engine):
         """Each answer's margin alone, for a search: half the work, since no prediction is followed."""
         return self._each(requests, lambda some: self._read(Batch(self, self.network, some), True))
 
+    def watched(self, requests: Sequence[Request]) -> list[dict[str, tuple[float, ...]]]:
+        """The watched activations alone, for a search: one pass over the prompts."""
+
+        def run(some: Sequence[Request]) -> list[dict[str, tuple[float, ...]]]:
+            batch = Batch(self, self.network, some)
+            batch.grow()
+            return batch.activations()
+
+        return self._each(requests, run)
+
     def _each(self, requests: Sequence[Request], run: Callable[[Sequence[Request]], list[R]]) -> list[R]:
         self.check(requests)
         # Requests on one prompt go together, so that each batch has few clean prompts to compute.

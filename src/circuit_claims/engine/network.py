@@ -25,7 +25,7 @@ class Hooks(dict[str, Tensor]):
 
 
 class Tap(Protocol):
-    def __call__(self, layer: int, hooks: Hooks) -> Tensor | None:
+    def __call__(self, layer: int, hooks: Hooks, /) -> Tensor | None:
         """Sees the rows that ran this layer. Returns what to add to every joined row's output, if anything."""
 
 

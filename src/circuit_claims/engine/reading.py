@@ -120,7 +120,9 @@ class Reading:
         self.margins_only = margins_only
         self.request, self.text = request, vocabulary.text
         self.spellings = {answer: vocabulary.spellings(answer) for answer in request.answers}
-        single = {a: tuple(s for s in spellings if len(s) == 1) for a, spellings in self.spellings.items()}
+        single: dict[str, tuple[Tokens, ...]] = {
+            a: tuple(s for s in spellings if len(s) == 1) for a, spellings in self.spellings.items()
+        }
         self.one_token = one_token and all(single.values())
         if self.one_token:
             self.spellings = single

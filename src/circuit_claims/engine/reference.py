@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -56,6 +57,7 @@ class ReferenceEngine(Engine):
         except KeyError as hook:
             raise ClaimsError(f"circuit-tracer has no hook {hook} for this architecture") from None
         model.zero_positions = slice(0, self.checkpoint.silent_positions)  # its rule reads the hub's name
+        model.tokenizer.model_input_names = ["input_ids", "attention_mask"]
         return model
 
     def measure(self, requests: Sequence[Request]) -> list[Measurement | None]:
@@ -92,7 +94,7 @@ class ReferenceEngine(Engine):
         interventions, frozen = self.interventions(request, clean), request.attention == "frozen"
         prompt = self.tokens(request.prompt) if frozen and interventions else self._text(request.prompt)
         logits, activations = self.model.feature_intervention(prompt, interventions, freeze_attention=frozen)
-        known = {(): logits[0, -1]}
+        known: dict[Tokens, Tensor] = {(): logits[0, -1]}
         generate = partial(
             self.model.feature_intervention_generate, prompt, interventions, freeze_attention=frozen
         )
@@ -114,6 +116,13 @@ class ReferenceEngine(Engine):
         [result] = read([Reading(request, self.vocabulary, self.subject.read == "token")], ask)
         return request.answered(**result, activations=watched)
 
+    def greedy(self, prompt: str, new_tokens: int) -> dict[str, Any]:
+        """Options for plain greedy generation, whatever the checkpoint's own generation config says."""
+        # generate() hides any token that equals the pad token, and SmolLM2's is its BOS.
+        unused = next(id for id in count() if id not in self.vocabulary.prompt(prompt))
+        plain = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None, "pad_token_id": unused}
+        return plain | {"max_new_tokens": new_tokens, "return_activations": False}
+
     def _continue(self, generate: Any, prompt: str, forced: Tokens) -> dict[Any, Tensor]:
         """The logits after each of the `forced` tokens, and after the greedy token that follows them."""
         start = len(self.vocabulary.prompt(prompt))
@@ -123,10 +132,7 @@ class ReferenceEngine(Engine):
                 scores = torch.full_like(scores, -torch.inf).index_fill_(1, ids.new_tensor([forced[n]]), 0)
             return scores
 
-        plain = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None, "pad_token_id": 0}
-        _, logits, _ = generate(
-            return_activations=False, max_new_tokens=len(forced) + 2, logits_processor=[force], **plain
-        )
+        _, logits, _ = generate(**self.greedy(prompt, len(forced) + 2), logits_processor=[force])
         logits = logits[-len(forced) - 2 :]
         path = (*forced, int(logits[len(forced)].argmax()))
         return {path[:n]: logits[n] for n in range(1, len(path) + 1)}
@@ -148,8 +154,10 @@ def _per_layer(dictionary: Transcoders, layers: set[int]) -> Any:
     skips = dictionary.files.optional(min(layers), "W_skip") is not None
 
     def transcoder(layer: int, activation: Any) -> Any:
-        size, like = dictionary.size(min(layers)), {"device": dictionary.device, "dtype": dictionary.dtype}
-        return SingleLayerTranscoder(config.hidden_size, size, activation, layer, skips, **like)
+        size, device, dtype = dictionary.size(min(layers)), dictionary.device, dictionary.dtype
+        return SingleLayerTranscoder(
+            config.hidden_size, size, activation, layer, skips, device=device, dtype=dtype
+        )
 
     built = dict.fromkeys(range(config.num_hidden_layers), transcoder(0, torch.relu))
     for layer in layers:

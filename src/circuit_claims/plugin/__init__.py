@@ -21,11 +21,19 @@ def add_options(parser: pytest.Parser, prefix: str) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser, "claims-")
+    parser.getgroup("circuit-claims").addoption(
+        "--claims-suite", action="store_true", help="collect the built-in claim tests"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "claim(id): a finding, judged by circuit-claims's `check` fixture")
     config.pluginmanager.register(_Waiting(config))
+    if config.option.claims_suite:
+        from circuit_claims.files import SUITE
+
+        named = config.args if config.args_source == config.ArgsSource.ARGS else []
+        config.args = [str(SUITE / "tests_gpu"), *named]
 
 
 class _Waiting:

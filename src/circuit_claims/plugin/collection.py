@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pytest
 
@@ -56,13 +56,13 @@ class Collection:
     jobs: list[Job] = field(default_factory=list)
     _by_options: dict[Options, list[Job]] = field(default_factory=dict)
     _items: list[pytest.Item] = field(default_factory=list)
-    _problem: str | None = None
+    problem: str | None = None
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Collection":
         """The run's one collection. The first call switches on the fixtures and the rest of the plugin."""
         if found := config.pluginmanager.get_plugin(__name__):
-            return found  # type: ignore[return-value]
+            return cast(Collection, found)
         from circuit_claims.plugin import fixtures
         from circuit_claims.plugin.runner import Runner
 
@@ -86,7 +86,7 @@ class Collection:
             try:
                 fresh = jobs(options)
             except ClaimsError as error:
-                self._problem, fresh = str(error), []
+                self.problem, fresh = str(error), []
             known = {(j.options, j.study.name, j.subject.name): j for j in self.jobs}
             self._by_options[options] = [
                 known.get((j.options, j.study.name, j.subject.name), j) for j in fresh
@@ -101,7 +101,7 @@ class Collection:
             return
         path, snapshots = metafunc.definition.path, "check" not in metafunc.fixturenames
         if len(mark.args) != 1 or set(mark.kwargs) - {"each", "needs", "origin", "study", "subject"}:
-            self._problem = (
+            self.problem = (
                 f"{metafunc.definition.nodeid}: write @pytest.mark.claim(ID, study=..., subject=...)"
             )
             return
@@ -142,8 +142,9 @@ class Collection:
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
         yield
-        if problem := self._problem or next(self._mistakes(), None):
-            raise pytest.UsageError(problem)
+        self.problem = self.problem or next(self._mistakes(), None)
+        if self.problem:
+            raise pytest.UsageError(self.problem)
         order = {job: i for i, job in enumerate(self.jobs)}
         items.sort(key=lambda item: order.get(_job_of(item), -1))  # type: ignore[arg-type]
 

@@ -41,7 +41,7 @@ class Runner:
         return self._labs.setdefault(job, Lab(job, self._bench))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if session.config.option.collectonly or session.testsfailed:
+        if session.config.option.collectonly or session.testsfailed or self.collection.problem:
             return
         self._plan = self.collection.runs(session.items)
         if self._plan[0] and not self._worker:
@@ -156,7 +156,7 @@ class Runner:
             job=self.collection.jobs.index(job),
             claim=planned.claim,
             case=case,
-            error=error and _private(str(error)),
+            error=_private(str(error)) if error else None,
             failed=report.failed and not case.ran,
             measurements=fresh,
             derived=dict(lab.derived),

@@ -70,8 +70,9 @@ def compare(request: pytest.FixtureRequest, lab: Lab, member: str) -> None:
     if file is None or lab.subject.base:
         raise Unavailable("snapshots belong to the subject's own model, not to --model")
     built_in = file.parent == SUITE / "fixtures"
-    folder = (SUITE / "tests_gpu" if built_in else file.parent) / "__snapshots__"
-    path = folder / slug(file.stem) / slug(lab.study.name) / f"{slug(member)}.json"
+    # Not __snapshots__ beside a user's file: syrupy would take them for the unused ones of tests nearby.
+    folder = SUITE / "tests_gpu" / "__snapshots__" / file.stem if built_in else file.with_suffix(".snapshots")
+    path = folder / slug(lab.study.name) / f"{slug(member)}.json"
     if option.update_snapshots or option.update_new_snapshots_only:
         if built_in and SUITE.name == "_suite":
             raise ClaimsError(

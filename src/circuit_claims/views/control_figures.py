@@ -136,10 +136,11 @@ def _path(path: Any) -> Drawing:
         )
     ax.set(xlabel="layer", ylabel="share of edge weight")
     ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2)
-    parts = ", ".join(f"{source} {share:.0%}" for source, share in path["answer_from"].items())
+    parts = ", ".join(f"{source} {share:z.0%}" for source, share in path["answer_from"].items())
     caption = (
         f"The end-to-end path in circuit-tracer's graph. Attention has carried the member to the last position by "
-        f"the first orange layer; layers with no transcoder cannot show it earlier. Direct input to {path['token']!r}: {parts}."
+        f"the first orange layer; layers with no transcoder cannot show it earlier. "
+        f"Net direct input to {path['token']!r}, as a share of all its absolute edge weight: {parts}."
     )
     return d.finish(ax, "path", caption)
 

@@ -1,0 +1,89 @@
+"""The docs' examples run, on the planted model, and what they quote is current."""
+
+import random
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from circuit_claims.files import SUITE
+from circuit_claims.record import read_record
+from circuit_claims.study import load_study
+from circuit_claims.subject import load_subject, shareable
+from tests.kit import renew
+
+PAGES = [SUITE / "README.md", *sorted((SUITE / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    text = (SUITE / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def run_commands(cli, page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        words = shlex.split(
+            line.replace("MODEL", "planted-model").replace("TRANSCODERS", "planted-transcoders")
+        )
+        done = cli(*words[1:])
+        assert done.code == 0, f"{line}\n{done.text}"
+
+
+def test_the_commands_for_another_model(cli, options):
+    Path("study.toml").write_text(blocks("your-own.md", "toml")[0])
+    rng = random.Random(0)
+    Path("text.txt").write_text(
+        "\n".join("".join(rng.choices(["Pune", "Leeds", ":", " "], k=20)) for _ in range(50))
+    )
+    run_commands(cli, "checkpoints.md")
+    assert Path("my-transcoders/config.yaml").exists()
+
+
+def test_the_commands_for_a_record(cli):
+    run_commands(cli, "record.md")
+
+
+def test_the_python_examples(options, capsys):
+    Path("planted.toml").rename("mine.toml")
+    tests, notebook = blocks("your-own.md", "python")
+    exec(notebook, {})
+    assert capsys.readouterr().out.startswith("USD")
+    Path("test_mine.py").write_text(tests)
+    subprocess.run([sys.executable, "-m", "pytest", "--claims-out=out"], capture_output=True, check=False)
+    verdicts = {claim.id: claim.verdict for claim in read_record(Path("out")).runs[0].claims}
+    assert verdicts == {
+        "india-anywhere": "holds",
+        "downstream": "refuted",
+    }  # the planted features share a layer
+
+
+def test_the_subject_examples_are_valid():
+    Path("s.toml").write_text(blocks("checkpoints.md", "toml")[0] + blocks("claims.md", "toml")[0])
+    assert load_subject("s.toml")[0].known("currency", "baseline[Bangalore]")
+
+
+def test_the_readme_table_is_the_committed_records():
+    assert renew.TABLE.search(PAGES[0].read_text(encoding="utf-8"))[0] == renew.table()
+
+
+def test_the_committed_record_is_of_the_shipped_subject_and_replays(verify):
+    run, study = read_record(renew.RECORD).runs[-1], load_study("currency")
+    assert (run.replayed, run.resolved_study) == (False, study)
+    assert run.resolved_subject == load_subject("smollm2-360m")[0].for_study(study).located(shareable)
+    assert verify("--subject", renew.RECORD, marks="gpu").code == 0
+
+
+def test_every_claim_is_documented():
+    tests = "".join(path.read_text() for path in (SUITE / "tests_gpu").glob("test_*.py"))
+    ids = set(re.findall(r'claim\(\s*"([\w-]+)"', tests)) - {"snapshot"}
+    assert len(ids) > 30
+    assert [id for id in ids if f"`{id}`" not in (SUITE / "docs/claims.md").read_text()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
