@@ -15,7 +15,7 @@ from circuit_claims.files import SUITE
 from circuit_claims.record import read_record
 from circuit_claims.study import load_study
 from circuit_claims.subject import load_subject
-from tests.kit import gemma
+from tests.kit import gemma, tiny
 from tests.kit.hub import Hub
 from tests.kit.renew import RECORD
 
@@ -64,7 +64,7 @@ def script():
 @pytest.mark.parametrize("marks", ["gpu and not beyond", "gpu"])
 def test_pytest(script, timed, report, tmp_path, marks):
     command = [sys.executable, "-m", "pytest", "-m", marks, "--subject=smollm2-360m", f"--out={tmp_path}"]
-    took, _ = timed(lambda: run(*command), rounds=3, warmup=0)
+    took, _ = timed(lambda: run(*command), rounds=1 if marks == "gpu" else 5, warmup=0)
     report(script_seconds=script, scripts=took / script)
 
 
@@ -86,10 +86,15 @@ def test_world_discovery_and_every_pair(script, timed, report, tmp_path):
 
 
 def test_ten_times_the_world_study(timed, report, tmp_path):
-    """The same study with ten times the members, each a real city behind a number."""
-    figures = []
+    """Ten times the members, on a tiny random model: batches are of a fixed size, so only our books can grow."""
+    world, figures = load_study("world"), []
+    tiny.save_model(
+        tmp_path / "model", "llama", words=[world.prompt("")[:-1], *(g.answer for g in world.groups.values())]
+    )
+    supernodes = {name: [[2 + i // 48, i % 48]] for i, name in enumerate(world.groups)}
+    (tmp_path / "tiny.toml").write_text(tomlkit.dumps({"model": "model", "supernodes": supernodes}))
     for times in (1, 10):
-        study = load_study("world").model_dump(mode="json", exclude_defaults=True) | {"claims": ["swap-rate"]}
+        study = world.model_dump(mode="json", exclude_defaults=True) | {"claims": ["swap-rate"]}
         for group in study["groups"].values():
             group["members"] += [f"{member} {i}" for member in group["members"] for i in range(1, times)]
         (tmp_path / "big.toml").write_text(tomlkit.dumps(study))
@@ -97,7 +102,7 @@ def test_ten_times_the_world_study(timed, report, tmp_path):
             CLI,
             "verify",
             f"--study={tmp_path}/big.toml",
-            "--subject=smollm2-360m",
+            f"--subject={tmp_path}/tiny.toml",
             f"--out={tmp_path}/{times}",
         ]
         start = time.perf_counter()

@@ -111,6 +111,7 @@ def test_a_mistake_in_a_subject(old, new, message):
 
 def test_mistakes_stop_the_run_with_one_message(verify, options):
     assert "did you mean 'smollm2-360m'" in verify("--subject", "smollm2-360").text
+    assert "did you mean 'world'" in verify("--study", "wrld", "-n", "2").text
     with Path("planted.toml").open("a") as file:
         file.write('[refuted.planted]\n"swap[Londn-India]" = "a reason"\n')
     done = verify(*options)

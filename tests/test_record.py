@@ -61,7 +61,12 @@ def test_what_format_1_stored_still_opens_and_gives_the_same_verdicts(verify, cl
     replayed = verify("--subject", FORMAT_1, marks="gpu")
     assert replayed.code == 0
     assert replayed.verdicts() == {claim.id: claim.verdict for claim in stored.runs[0].claims}
-    for name in ("study.toml", "planted.toml", "planted-transcoders/config.yaml"):
+    for name in (
+        "study.toml",
+        "planted.toml",
+        "planted-transcoders/config.yaml",
+        "planted-transcoders/layer_1.safetensors",
+    ):
         Path(name).write_bytes((FORMAT_1 / name).read_bytes())
     Path("planted.snapshots").symlink_to(FORMAT_1 / "planted.snapshots")
     assert "4 passed" in verify(*options, "-k", "snapshot", out="live").text

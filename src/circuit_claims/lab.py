@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
@@ -29,6 +30,8 @@ class Bench:
 
     def __init__(self, worker: int = 0) -> None:
         self.worker = worker
+        self.visibly: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Surrounds slow work, so that its progress reaches the terminal past pytest's capture."""
         self.notes: dict[object, float] = {}
         """Small results that outlive the model on which they were measured."""
         self.kind: str | None = None
@@ -110,7 +113,8 @@ class Lab:
         """Remembers a result, or a failure, for the rest of the run."""
         if key not in self._memo:
             try:
-                self._memo[key] = compute()
+                with self.bench.visibly():
+                    self._memo[key] = compute()
             except (ClaimsError, NotTested) as failure:
                 self._memo[key] = type(failure)(*failure.args)  # without the frames, which hold tensors
         if isinstance(kept := self._memo[key], Exception):

@@ -40,6 +40,15 @@ class _Waiting:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        """A worker cannot show a mistake in a study or subject clearly, so xdist's controller looks first."""
+        option = self.config.option
+        if getattr(option, "tx", None) and (option.claims_study or option.claims_subject):
+            from circuit_claims.plugin.collection import check_options
+
+            check_options(self.config)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_pycollect_makeitem(self, obj: object) -> Any:
         if not is_claim(obj):

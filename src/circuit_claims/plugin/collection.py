@@ -15,6 +15,7 @@ from circuit_claims.plugin import is_claim
 from circuit_claims.provenance import provenance
 from circuit_claims.record import NOT_RUN, Case, Claim, Origin, Run
 from circuit_claims.subject import locate, shareable
+from circuit_claims.views.words import printable
 
 SUITE_TESTS = SUITE / "tests_gpu"
 _EACH_PAIR = {"other", "swap", "zero_swap", "other_negated"}
@@ -49,6 +50,19 @@ class Planned:
 PLANNED = pytest.StashKey[Planned]()
 
 
+def _options(config: pytest.Config) -> Options:
+    given = {name: getattr(config.option, f"claims_{name}") for name in vars(Options())}
+    typed: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v}
+    return Options(**typed)
+
+
+def check_options(config: pytest.Config) -> None:
+    try:
+        jobs(_options(config))
+    except ClaimsError as error:
+        raise pytest.UsageError(printable(str(error))) from None
+
+
 @dataclass(eq=False)
 class Collection:
     config: pytest.Config
@@ -66,9 +80,7 @@ class Collection:
         from circuit_claims.plugin import fixtures
         from circuit_claims.plugin.runner import Runner
 
-        given = {name: getattr(config.option, f"claims_{name}") for name in vars(Options())}
-        typed: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v}
-        collection = cls(config, Options(**typed))
+        collection = cls(config, _options(config))
         config.addinivalue_line("markers", "gpu: needs real weights")
         config.pluginmanager.register(collection, __name__)
         config.pluginmanager.register(Runner(collection), "circuit_claims.plugin.runner")
@@ -144,7 +156,7 @@ class Collection:
         yield
         self.problem = self.problem or next(self._mistakes(), None)
         if self.problem:
-            raise pytest.UsageError(self.problem)
+            raise pytest.UsageError(printable(self.problem))
         order = {job: i for i, job in enumerate(self.jobs)}
         items.sort(key=lambda item: order.get(_job_of(item), -1))  # type: ignore[arg-type]
 

@@ -19,6 +19,7 @@ from circuit_claims.provenance import command
 from circuit_claims.published import Published
 from circuit_claims.record import Case, Run
 from circuit_claims.subject import shareable
+from circuit_claims.views.words import OUTCOMES, printable
 
 _OUTCOME = pytest.StashKey[Outcome]()
 _ENDING = pytest.StashKey[BaseException]()
@@ -36,6 +37,10 @@ class Runner:
     def __post_init__(self) -> None:
         self._worker = getattr(self.collection.config, "workerinput", None)
         self._bench = Bench(int("0" + "".join(filter(str.isdigit, (self._worker or {}).get("workerid", "")))))
+        plugins = self.collection.config.pluginmanager
+        capture, terminal = plugins.get_plugin("capturemanager"), plugins.get_plugin("terminalreporter")
+        if capture and terminal and terminal.isatty:
+            self._bench.visibly = capture.global_and_fixture_disabled
 
     def lab(self, job: Job) -> Lab:
         return self._labs.setdefault(job, Lab(job, self._bench))
@@ -95,7 +100,7 @@ class Runner:
             pytest.fail(
                 f"not tested, and the subject does not list it as untestable: {ending}", pytrace=False
             )
-        pytest.fail(str(ending), pytrace=False)
+        pytest.fail(printable(str(ending)), pytrace=False)
 
     def _reconciled(self, item: pytest.Item, planned: Planned, ending: BaseException | None) -> Any:
         """How the test ended, once that is held against its check, the subject file and a replayed record."""
@@ -112,10 +117,9 @@ class Runner:
             self._stored[job] = {(claim.id, c.id): c for claim in job.stored.claims for c in claim.cases}
         stored = self._stored.get(job, {}).get((planned.claim, planned.case))
         if job.stored and (stored is None or (stored.ran and stored.holds != holds)):
-            words = {True: "holds", False: "refuted", None: "not tested"}
-            was = words[stored.holds] if stored else "nothing"
+            was = OUTCOMES[stored.holds] if stored else "nothing"
             return ClaimsError(
-                f"{planned.label}: the record says {was}, but its measurements say {words[holds]}"
+                f"{planned.label}: the record says {was}, but its measurements say {OUTCOMES[holds]}"
             )
         return ending
 

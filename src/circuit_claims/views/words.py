@@ -11,6 +11,7 @@ ORIGINS: dict[Origin, str] = {
     "user": "Your claims",
     "setup": "Checks of the set-up",
 }
+OUTCOMES = {True: "holds", False: "refuted", None: "not tested"}
 MARKS = {
     "implied": "the edit is zero there, so this follows from `selective`",
     "confounded": "negation alone already gives the injected answer",
@@ -44,7 +45,7 @@ def evidence(run: Run) -> str:
 
 
 def outcome(case: Case) -> str:
-    return {True: "holds", False: "refuted", None: "not tested"}[case.holds]
+    return OUTCOMES[case.holds]
 
 
 def by_study(runs: Iterable[Run]) -> dict[str, list[Run]]:
