@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from circuit_claims.collector import collect_seldom
 from circuit_claims.errors import ClaimsError, NotTested
 from circuit_claims.options import OPTIONS
 
@@ -101,6 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.rest = rest
     if arguments.rest and arguments.command != "verify":
         parser.error(f"unrecognized arguments: {' '.join(arguments.rest)}")
+    restore = collect_seldom()
     from circuit_claims import commands
     from circuit_claims.views.words import printable
 
@@ -112,3 +114,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    finally:
+        restore()

@@ -7,9 +7,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
+from circuit_claims.collector import long_lived
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable
 from circuit_claims.files import explained, suggest
-from circuit_claims.imports import long_lived
 from circuit_claims.job import Job, Options, jobs
 from circuit_claims.outcome import TOP, Result
 from circuit_claims.protocol import Protocol

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import pytest
 
+from circuit_claims.collector import collect_seldom
 from circuit_claims.errors import ClaimsError, Refuted
 from circuit_claims.files import SUITE, slug, suggest
 from circuit_claims.job import Job, Options, jobs
@@ -81,6 +82,7 @@ class Collection:
         from circuit_claims.plugin.runner import Runner
 
         collection = cls(config, _options(config))
+        config.add_cleanup(collect_seldom())
         config.addinivalue_line("markers", "gpu: needs real weights")
         config.pluginmanager.register(collection, __name__)
         config.pluginmanager.register(Runner(collection), "circuit_claims.plugin.runner")

@@ -38,13 +38,14 @@ def figures(run: Run) -> Iterator[Drawing]:
 def _random(cases: dict[str, Any]) -> Drawing:
     names = [d.label(name) for name in cases]
     ax = d.axes(0.23 * len(names), d.margin_for(names))
-    ax.vlines(
-        [effect for case in cases.values() for effect in case["effects"]],
-        *([y + dy for y, case in enumerate(cases.values()) for _ in case["effects"]] for dy in (-0.3, 0.3)),
-        color="#6b7280",
-        alpha=0.3,
-        linewidth=0.7,
-    )
+    # One broken line draws all the ticks.
+    ticks = [
+        (x, y + dy)
+        for y, case in enumerate(cases.values())
+        for x in case["effects"]
+        for dy in (-0.3, 0.3, np.nan)
+    ]
+    ax.plot(*zip(*ticks, strict=True), color="#8a90a0", linewidth=0.35)
     ax.plot([case["effect"] for case in cases.values()], range(len(cases)), "o", color=d.STRONG_INJECTED)
     ax.axvline(0, color=d.INK, linewidth=0.6)
     ax.set_xlabel("margin of the injected answer (log-probability)")
