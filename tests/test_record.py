@@ -117,6 +117,7 @@ def green_cases(record):
     ("change", "message"),
     [
         (lambda record: claim(record, "swap").update(verdict="holds"), "the record was altered"),
+        (lambda r: r["runs"][0]["claims"].remove(claim(r, "swap")), "the record says nothing"),
         (green_cases, "the record says holds, but its measurements say refuted"),
         (lambda record: record["runs"][0].update(measurements=[]), "its measurements say not tested"),
         (

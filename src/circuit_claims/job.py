@@ -34,6 +34,7 @@ class Job:
     subject_file: Path | None = None
     stored: Run | None = field(default=None, repr=False)
     stored_digest: str | None = None
+    stored_complete: bool = False
 
     @property
     def replayed(self) -> bool:
@@ -76,5 +77,5 @@ def _replays(name: str, path: Path, options: Options, studies: dict[str, Study])
     runs = [run for run in record.runs if not options.study or run.study in wanted]
     if not runs:
         raise ClaimsError(f"{name} holds no run of {', '.join(wanted)}")
-    digest, alone = record.digest(), Options(subject=(name,))
-    return [Job(run.resolved_study, run.resolved_subject, alone, None, run, digest) for run in runs]
+    digest, complete, alone = record.digest(), record.status == "complete", Options(subject=(name,))
+    return [Job(run.resolved_study, run.resolved_subject, alone, None, run, digest, complete) for run in runs]

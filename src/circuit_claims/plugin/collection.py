@@ -121,7 +121,7 @@ class Collection:
             return
         params = []
         for job in self._jobs(mark, path.parent):
-            if _applies(job, mark, path, snapshots):
+            if _applies(job, mark, path, snapshots, _origin(metafunc.definition, mark) == "post"):
                 prefix = f"{job.subject.name}{'(replayed)' * bool(job.stored)}-{job.study.name}"
                 for spec in _specs(job, mark, set(metafunc.fixturenames)):
                     # xdist reads whatever follows an @ as the test's group.
@@ -144,10 +144,10 @@ class Collection:
                 continue  # a snapshot, which is no claim
             own = [str(part) for part in callspec._idlist[:-1]]  # from the test's own parametrize
             wording = " ".join((inspect.getdoc(item.function) or "").split("\n\n")[0].split())  # type: ignore[attr-defined]
-            origin = "ours" if item.get_closest_marker("beyond") else "post"
-            origin = mark.kwargs.get("origin", origin) if item.path.parent == SUITE_TESTS else "user"
             case = "-".join(filter(None, [spec.id, *own])) or "all"
-            planned = item.stash[PLANNED] = Planned(job, spec, mark.args[0], case, wording, origin)  # type: ignore[arg-type]
+            planned = item.stash[PLANNED] = Planned(
+                job, spec, mark.args[0], case, wording, _origin(item, mark)
+            )
             self._items.append(item)
             status, reason = job.subject.known(job.study.name, planned.label) or (None, "")
             if status in ("refuted", "unstable"):
@@ -224,7 +224,7 @@ class Collection:
                 )
             claims[p.claim].cases.append(_unrun(p.case, p.spec.member, NOT_RUN))
         for stored in job.stored.claims if job.stored else ():
-            if stored.id not in claims and not (post_alone and stored.origin != "user"):
+            if stored.id not in claims and not (post_alone and stored.origin == "ours"):
                 cases = [_unrun(case.id, case.member, "its test is not in this run") for case in stored.cases]
                 claims[stored.id] = stored.model_copy(update={"verdict": "not-tested", "cases": cases})
         return list(claims.values())
@@ -239,9 +239,19 @@ def _job_of(item: pytest.Item) -> Job | None:
     return chosen[0] if chosen else None
 
 
-def _applies(job: Job, mark: pytest.Mark, path: Path, snapshots: bool) -> bool:
+def _origin(item: pytest.Item, mark: pytest.Mark) -> Origin:
+    if item.path.parent != SUITE_TESTS:
+        return "user"
+    return cast(Origin, mark.kwargs.get("origin", "ours" if item.get_closest_marker("beyond") else "post"))
+
+
+def _applies(job: Job, mark: pytest.Mark, path: Path, snapshots: bool, of_the_post: bool) -> bool:
     if job.stored and not snapshots:
-        return job.stored.claim(mark.args[0]) is not None
+        stored = job.stored.claim(mark.args[0]) is not None
+        # A complete run of the study's claims has them all: one that was cut out must not go unnoticed.
+        whole = job.stored_complete and any(claim.origin == "post" for claim in job.stored.claims)
+        if stored or not (whole and of_the_post):
+            return stored
     listed = job.study.claims is None or mark.args[0] in job.study.claims or "origin" in mark.kwargs
     if path.parent == SUITE_TESTS and not listed:
         return False
