@@ -1,6 +1,7 @@
 """The `circuit-claims` command: its arguments. Each command imports what it needs, and only when run."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -102,6 +103,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.rest = rest
     if arguments.rest and arguments.command != "verify":
         parser.error(f"unrecognized arguments: {' '.join(arguments.rest)}")
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a terminal that cannot show a name must not end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     restore = collect_seldom()
     from circuit_claims import commands
     from circuit_claims.views.words import printable

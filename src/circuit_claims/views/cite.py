@@ -55,10 +55,10 @@ def _findings(run: Run) -> str:
         if not claims or (origin == "setup" and len(held) == len(claims)):
             continue
         refuted = [
-            f"{c.id} {words.tally(c).removeprefix('refuted ')}" for c in claims if c.verdict == "refuted"
+            f"{c.id} {words.tally(c).split()[1].rstrip(',')}" for c in claims if c.verdict == "refuted"
         ]
         untested = [claim.id for claim in claims if claim.verdict == "not-tested"]
-        for claim in held:
+        for claim in (claim for claim in claims if claim.verdict != "not-tested"):
             if count := sum(case.holds is None for case in claim.cases):
                 untested.append(f"{count} of {len(claim.cases)} cases of {claim.id}")
         lists = [
