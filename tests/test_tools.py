@@ -160,3 +160,20 @@ def test_parity_on_a_subject_can_fail(verify, options, monkeypatch):
     logits = Network.logits
     monkeypatch.setattr(Network, "logits", lambda self, resid: logits(self, resid) * 1.01)
     assert verify(*options, "--reference", "-k", "parity").verdicts()["engine-parity"] == "refuted"
+
+
+def test_a_hosted_set_may_lie_in_a_subfolder_and_list_files_in_another_repository(
+    hub, tiny_subject, tmp_path
+):
+    local = tiny_subject("gemma2-npz")
+    listed = [f"hf://them/weights/params_{i}.npz?revision={'b' * 40}" for i in range(tiny.LAYERS)]
+    tiny.save_config(tmp_path / "set/wide", tiny.SETUPS["gemma2-npz"][1], transcoders=listed)
+    hub.serve("us/set", tmp_path / "set")
+    hub.serve("them/weights", Path(local.transcoders), "b" * 40)
+    hosted = local.model_copy(update={"transcoders": "us/set/wide@main", "supernodes": {}})
+    edit = circuit_claims.Edit(features=[(2, 1)], value=5)
+    requests = [circuit_claims.Request(prompt="some text", edits=[edit])]
+    engine = FastEngine(hosted, "cpu")
+    assert engine.measure(requests) == FastEngine(local, "cpu").measure(requests)
+    assert hub.downloads == ["us/set/wide/config.yaml", "them/weights/params_2.npz"]
+    assert engine.dictionary.pinned() == f"us/set/wide@{'a' * 40}"

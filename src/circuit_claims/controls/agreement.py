@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from circuit_claims.drift import TOLERANCES, Tolerance, differences, outline
-from circuit_claims.errors import NotTested
+from circuit_claims.errors import NotTested, Unavailable
 from circuit_claims.files import SUITE, sha256
 from circuit_claims.lab import Lab
 from circuit_claims.outcome import Outcome
@@ -87,7 +87,7 @@ def matches_author(lab: Lab, member: str) -> Outcome:
         pair = _pair(lab, trial(lab, member, condition, group).measurement)
         found += [f"{condition}:{group}: {d}" for d in differences(*pair, AUTHOR)]
     if flipped and not found:
-        raise NotTested("the baseline agrees, but a feature at its threshold makes the edits differ")
+        raise Unavailable("the baseline agrees, but a feature at its threshold makes the edits differ")
     rule = f"log-probabilities agree within {AUTHOR.logprob}, and activations within {AUTHOR.activation:.0%}"
     return _outcome(found, rule, f"{len(asked)} conditions agree")
 
