@@ -3,7 +3,7 @@ from statistics import median
 
 import pytest
 
-from circuit_claims.subject import load_subject
+from circuit_claims.spec.subject import load_subject
 from tests.kit import gemma
 
 ROWS = []

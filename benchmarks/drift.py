@@ -9,9 +9,9 @@ import torch
 
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reference import ReferenceEngine
-from circuit_claims.protocol import Protocol
-from circuit_claims.study import load_study
-from circuit_claims.subject import load_subject
+from circuit_claims.spec.subject import load_subject
+from circuit_claims.swap.protocol import Protocol
+from circuit_claims.swap.study import load_study
 
 
 def main():

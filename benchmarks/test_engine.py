@@ -13,12 +13,12 @@ from safetensors.torch import save_file
 import circuit_claims
 from benchmarks.conftest import seconds
 from circuit_claims import Edit
-from circuit_claims.drift import TOLERANCES, differences, outline
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import Query, summarise
 from circuit_claims.engine.reference import ReferenceEngine
-from circuit_claims.protocol import Protocol
-from circuit_claims.study import load_study
+from circuit_claims.lab.drift import TOLERANCES, differences, outline
+from circuit_claims.swap.protocol import Protocol
+from circuit_claims.swap.study import load_study
 from tests.kit import tiny
 
 STUDY = load_study("currency")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from circuit_claims.cli import main
-from circuit_claims.record import Record, read_record
+from circuit_claims.record.schema import Record, read_record
+from circuit_claims.tools.cli import main
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,8 +6,8 @@ import pytest
 import tomlkit
 
 from circuit_claims import ClaimsError, NotTested, Outcome, Request, Result, every, exceeds
-from circuit_claims.request import Token
-from circuit_claims.trial import becomes
+from circuit_claims.spec.request import Token
+from circuit_claims.swap.trial import becomes
 from tests.kit import planted
 
 POST = ["baseline", "fires", "selective", "negation-breaks", "negation-fallback", "negation-spares"]
@@ -140,7 +140,7 @@ def test_the_authors_figures_refute_swap_and_leave_the_rest_untested(verify):
 
 @pytest.mark.parametrize("change", [{"template": "London:GBP :: {city}:"}, {"scales": {"negate": -3}}])
 def test_the_authors_figures_say_nothing_about_another_experiment(verify, tmp_path, change):
-    from circuit_claims.study import load_study
+    from circuit_claims.swap.study import load_study
 
     study = load_study("currency").model_dump(mode="json", exclude_defaults=True)
     (tmp_path / "other.toml").write_text(tomlkit.dumps(study | change))

@@ -5,11 +5,11 @@ import pytest
 import tomlkit
 
 import circuit_claims
-from circuit_claims.controls import world
-from circuit_claims.controls.matching import Matcher
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.protocol import Protocol
-from circuit_claims.study import Study
+from circuit_claims.swap.controls import world
+from circuit_claims.swap.controls.matching import Matcher
+from circuit_claims.swap.protocol import Protocol
+from circuit_claims.swap.study import Study
 from tests.kit import planted
 
 

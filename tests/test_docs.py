@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from circuit_claims.files import SUITE
-from circuit_claims.record import read_record
-from circuit_claims.study import load_study
-from circuit_claims.subject import load_subject, shareable
+from circuit_claims.record.schema import read_record
+from circuit_claims.spec.subject import load_subject, shareable
+from circuit_claims.swap.study import load_study
 from tests.kit import renew
 
 PAGES = [SUITE / "README.md", *sorted((SUITE / "docs").glob("*.md"))]

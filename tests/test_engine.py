@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from circuit_claims import ClaimsError, Edit, Request, Steer, Watch
 from circuit_claims.engine import batch, reading
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.subject import Subject
+from circuit_claims.spec.subject import Subject
 from tests.kit import tiny
 from tests.kit.requests import EVERY_FEATURE, gap, requests
 

@@ -14,9 +14,9 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from circuit_claims.engine.checkpoint import Checkpoint
+from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.plugin.runner import Runner
-from circuit_claims.record import read_record
+from circuit_claims.record.schema import read_record
 from tests.kit import tiny
 
 WEIGHTS, LAYER = "planted-model/model.safetensors", "planted-transcoders/layer_1.safetensors"

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import circuit_claims
-from circuit_claims.controls import agreement
 from circuit_claims.files import SUITE
-from circuit_claims.published import Published
+from circuit_claims.lab.published import Published
+from circuit_claims.swap.controls import agreement
 from tests.kit import gemma
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from circuit_claims.engine.checkpoint import Checkpoint
-from circuit_claims.record import read_record
+from circuit_claims.models.checkpoint import Checkpoint
+from circuit_claims.record.schema import read_record
 from tests.kit import planted
 
 
@@ -237,7 +237,7 @@ def test_an_unrelated_project_notices_nothing():
         @pytest.mark.claim("insurance")
         def test_theirs(request):
             assert request.config.option.model == "m"
-            assert not {"torch", "circuit_claims.lab"} & set(sys.modules)
+            assert not {"torch", "circuit_claims.lab.lab"} & set(sys.modules)
             with pytest.raises(pytest.FixtureLookupError):
                 request.getfixturevalue("check")
     """

@@ -10,10 +10,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from circuit_claims.drift import TOLERANCES, differences
 from circuit_claims.files import SUITE, sha256
-from circuit_claims.record import read_record, schema
-from circuit_claims.store import save
+from circuit_claims.lab.drift import TOLERANCES, differences
+from circuit_claims.record.schema import read_record, schema
+from circuit_claims.record.store import save
 from tests.kit import planted
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"
@@ -88,7 +88,9 @@ def test_a_newer_format_is_refused_by_name(cli):
     ],
 )
 def test_reading_a_record_imports_no_torch(command):
-    script = "import sys; sys.modules['torch'] = None; from circuit_claims.cli import main; sys.exit(main())"
+    script = (
+        "import sys; sys.modules['torch'] = None; from circuit_claims.tools.cli import main; sys.exit(main())"
+    )
     done = subprocess.run(
         [sys.executable, "-c", script, *command], capture_output=True, text=True, check=False
     )

@@ -13,9 +13,9 @@ import torch
 import circuit_claims
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.files import sha256
-from circuit_claims.study import load_study
-from circuit_claims.subject import Subject
-from circuit_claims.training import corpus, places
+from circuit_claims.spec.subject import Subject
+from circuit_claims.swap.study import load_study
+from circuit_claims.tools.training import corpus, places
 from tests.kit import planted, tiny
 
 SOURCE = ["--study=study.toml", "--model=planted-model", "--transcoders=planted-transcoders"]
@@ -24,7 +24,7 @@ SOURCE = ["--study=study.toml", "--model=planted-model", "--transcoders=planted-
 def test_discover_finds_the_planted_features_without_seeing_a_tested_member(
     cli, verify, options, monkeypatch
 ):
-    from circuit_claims.engine.tokens import Vocabulary
+    from circuit_claims.models.tokens import Vocabulary
 
     with monkeypatch.context() as patch:
         prompts, prompt = set(), Vocabulary.prompt

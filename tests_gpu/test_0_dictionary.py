@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuit_claims.controls import fit
+from circuit_claims.swap.controls import fit
 
 pytestmark = pytest.mark.gpu
 

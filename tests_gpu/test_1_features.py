@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuit_claims.trial import selective
+from circuit_claims.swap.trial import selective
 
 pytestmark = pytest.mark.gpu
 

@@ -3,7 +3,7 @@
 import pytest
 
 from circuit_claims import require
-from circuit_claims.trial import becomes, is_alive
+from circuit_claims.swap.trial import becomes, is_alive
 
 pytestmark = pytest.mark.gpu
 

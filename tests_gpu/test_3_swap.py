@@ -3,7 +3,7 @@
 import pytest
 
 from circuit_claims import exceeds, require
-from circuit_claims.trial import becomes, known_margin
+from circuit_claims.swap.trial import becomes, known_margin
 
 pytestmark = pytest.mark.gpu
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from circuit_claims.controls import world
-from circuit_claims.protocol import FEW_GROUPS
+from circuit_claims.swap.controls import world
+from circuit_claims.swap.protocol import FEW_GROUPS
 
 pytestmark = pytest.mark.gpu
 

@@ -3,9 +3,9 @@
 import pytest
 
 from circuit_claims import every, exceeds, require
-from circuit_claims.controls import ablations, nulls
-from circuit_claims.protocol import has_few_groups
-from circuit_claims.trial import becomes, known_margin
+from circuit_claims.swap.controls import ablations, nulls
+from circuit_claims.swap.protocol import has_few_groups
+from circuit_claims.swap.trial import becomes, known_margin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.beyond]
 claim = pytest.mark.claim.with_args(needs=has_few_groups)

@@ -3,9 +3,9 @@
 import pytest
 
 from circuit_claims import every
-from circuit_claims.controls import drawn, generality
-from circuit_claims.protocol import has_few_groups
-from circuit_claims.trial import becomes, selective
+from circuit_claims.swap.controls import drawn, generality
+from circuit_claims.swap.protocol import has_few_groups
+from circuit_claims.swap.trial import becomes, selective
 
 pytestmark = [pytest.mark.gpu, pytest.mark.beyond]
 claim = pytest.mark.claim.with_args(needs=has_few_groups)

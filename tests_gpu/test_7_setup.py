@@ -2,8 +2,8 @@
 
 import pytest
 
-from circuit_claims.controls import agreement
-from circuit_claims.protocol import has_few_groups
+from circuit_claims.swap.controls import agreement
+from circuit_claims.swap.protocol import has_few_groups
 
 pytestmark = pytest.mark.gpu
 claim = pytest.mark.claim.with_args(origin="setup")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from circuit_claims.errors import ClaimsError, NotTested, Refuted
-    from circuit_claims.lab import Lab, load
-    from circuit_claims.outcome import Outcome, Result, every, exceeds, require
-    from circuit_claims.request import Edit, Request, Steer, Watch
+    from circuit_claims.lab.lab import Lab, load
+    from circuit_claims.lab.outcome import Outcome, Result, every, exceeds, require
+    from circuit_claims.spec.request import Edit, Request, Steer, Watch
 
 __all__ = [
     "ClaimsError",
@@ -31,7 +31,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for module in ("errors", "request", "outcome", "lab") if name in __all__ else ():
+    for module in ("errors", "spec.request", "lab.outcome", "lab.lab") if name in __all__ else ():
         if found := getattr(import_module(f"{__name__}.{module}"), name, None):
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,7 +4,7 @@ import json
 import re
 
 from circuit_claims.files import SUITE
-from circuit_claims.record import read_record, schema
+from circuit_claims.record.schema import read_record, schema
 from circuit_claims.views import terminal
 
 RECORD = SUITE / "docs" / "smollm2-360m.record.json"

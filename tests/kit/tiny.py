@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from circuit_claims.subject import Subject
+from circuit_claims.spec.subject import Subject
 
 LAYERS, WIDTH, FEATURES = 4, 32, 24
 _GEMMA = {"head_dim": 8, "query_pre_attn_scalar": 6, "sliding_window": 5}

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from circuit_claims.engine.checkpoint import Checkpoint, choose_device
-from circuit_claims.engine.dictionary import Dictionary, Neurons, Transcoders
 from circuit_claims.errors import ClaimsError
-from circuit_claims.request import Edit, Feature, Measurement, Request, Steer
-from circuit_claims.subject import Subject
+from circuit_claims.models.checkpoint import Checkpoint, choose_device
+from circuit_claims.models.dictionary import Dictionary, Neurons, Transcoders
+from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Steer
+from circuit_claims.spec.subject import Subject
 
 
 class Assignment(NamedTuple):

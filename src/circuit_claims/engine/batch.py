@@ -17,7 +17,7 @@ from circuit_claims.engine.base import Engine
 from circuit_claims.engine.network import Hooks, Network
 from circuit_claims.engine.reading import Query, Step, finite, short, summarise
 from circuit_claims.engine.tree import Round, Tree
-from circuit_claims.request import Request, Steer
+from circuit_claims.spec.request import Request, Steer
 
 _LOGIT_ROWS = 160
 """Enough for an efficient product, and few enough that the allocator reuses the memory."""

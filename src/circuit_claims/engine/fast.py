@@ -10,14 +10,14 @@ from torch import Tensor
 
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
-from circuit_claims.engine.checkpoint import is_out_of_memory
-from circuit_claims.engine.dictionary import Transcoders
 from circuit_claims.engine.network import Hooks, Network
 from circuit_claims.engine.reading import Reading, finite, read
-from circuit_claims.engine.tokens import Tokens
 from circuit_claims.engine.tree import ATTENTION, Round, Tree
+from circuit_claims.models.checkpoint import is_out_of_memory
+from circuit_claims.models.dictionary import Transcoders
+from circuit_claims.models.tokens import Tokens
 from circuit_claims.progress import progress
-from circuit_claims.request import Measurement, Request, Steer
+from circuit_claims.spec.request import Measurement, Request, Steer
 
 T = TypeVar("T")
 R = TypeVar("R")

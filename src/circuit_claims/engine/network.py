@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuit_claims.engine.architectures import Architecture
 from circuit_claims.engine.tree import Round
+from circuit_claims.models.architectures import Architecture
 
 
 class Hooks(dict[str, Tensor]):

@@ -13,9 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_claims.engine.tokens import Tokens, Vocabulary
 from circuit_claims.errors import ClaimsError
-from circuit_claims.request import Request, Token
+from circuit_claims.models.tokens import Tokens, Vocabulary
+from circuit_claims.spec.request import Request, Token
 
 SPARE_TOKENS = 4
 """How far a prediction is followed beyond the length of the longest answer."""

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from circuit_claims.engine.base import Engine
-from circuit_claims.engine.dictionary import Transcoders
 from circuit_claims.engine.reading import Query, Reading, Step, finite, read, short, summarise
-from circuit_claims.engine.tokens import Tokens
 from circuit_claims.errors import ClaimsError
+from circuit_claims.models.dictionary import Transcoders
+from circuit_claims.models.tokens import Tokens
 from circuit_claims.progress import progress
-from circuit_claims.request import Measurement, Request, Steer
+from circuit_claims.spec.request import Measurement, Request, Steer
 
 Intervention = tuple[int, int, int, Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from circuit_claims.options import OPTIONS
+from circuit_claims.spec.options import OPTIONS
 
 UPDATE = "circuit_claims_update"
 """The attribute of a test report in which a worker sends its results to xdist's controller."""

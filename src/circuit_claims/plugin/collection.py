@@ -11,11 +11,11 @@ import pytest
 from circuit_claims.collector import collect_seldom
 from circuit_claims.errors import ClaimsError, Refuted
 from circuit_claims.files import SUITE, slug, suggest
-from circuit_claims.job import Job, Options, jobs
 from circuit_claims.plugin import is_claim
-from circuit_claims.provenance import provenance
-from circuit_claims.record import NOT_RUN, Case, Claim, Origin, Run
-from circuit_claims.subject import locate, shareable
+from circuit_claims.record.jobs import Job, Options, jobs
+from circuit_claims.record.provenance import provenance
+from circuit_claims.record.schema import NOT_RUN, Case, Claim, Origin, Run
+from circuit_claims.spec.subject import locate, shareable
 from circuit_claims.views.words import printable
 
 SUITE_TESTS = SUITE / "tests_gpu"

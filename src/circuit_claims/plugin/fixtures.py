@@ -7,13 +7,13 @@ from typing import Any
 import pytest
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.job import Job
-from circuit_claims.lab import Lab
-from circuit_claims.outcome import Outcome
+from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.outcome import Outcome
 from circuit_claims.plugin.collection import Spec
 from circuit_claims.plugin.runner import Runner
-from circuit_claims.study import Study
-from circuit_claims.trial import Side, Trial, side, trial
+from circuit_claims.record.jobs import Job
+from circuit_claims.swap.study import Study
+from circuit_claims.swap.trial import Side, Trial, side, trial
 
 Case = tuple[Job, Spec]
 

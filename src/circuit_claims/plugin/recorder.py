@@ -8,9 +8,9 @@ import pytest
 from pydantic import BaseModel
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.record import Case, Record, Run
-from circuit_claims.request import Measurement
-from circuit_claims.store import rescue, reserve, save
+from circuit_claims.record.schema import Case, Record, Run
+from circuit_claims.record.store import rescue, reserve, save
+from circuit_claims.spec.request import Measurement
 from circuit_claims.views import terminal
 
 

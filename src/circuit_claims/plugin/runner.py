@@ -7,18 +7,18 @@ from typing import Any
 
 import pytest
 
-from circuit_claims.controls.fit import misfit
 from circuit_claims.errors import ClaimsError, NotTested, Refuted, Unavailable
-from circuit_claims.job import Job
-from circuit_claims.lab import Bench, Lab
-from circuit_claims.outcome import Outcome, describe_edit, describe_prediction
+from circuit_claims.lab.lab import Bench, Lab
+from circuit_claims.lab.outcome import Outcome, describe_edit, describe_prediction
+from circuit_claims.lab.published import Published
 from circuit_claims.plugin import REPEAT, UPDATE
 from circuit_claims.plugin.collection import PLANNED, Collection, Planned
 from circuit_claims.plugin.recorder import Recorder, Update
-from circuit_claims.provenance import command
-from circuit_claims.published import Published
-from circuit_claims.record import Case, Run
-from circuit_claims.subject import shareable
+from circuit_claims.record.jobs import Job
+from circuit_claims.record.provenance import command
+from circuit_claims.record.schema import Case, Run
+from circuit_claims.spec.subject import shareable
+from circuit_claims.swap.controls.fit import misfit
 from circuit_claims.views.words import OUTCOMES, printable
 
 _OUTCOME = pytest.StashKey[Outcome]()

@@ -9,11 +9,11 @@ import pytest
 from syrupy.data import SnapshotCollections
 from syrupy.extensions.json import JSONSnapshotExtension
 
-from circuit_claims.drift import TOLERANCES, differences, outline
 from circuit_claims.errors import ClaimsError, Unavailable
 from circuit_claims.files import SUITE, explained, slug, write
-from circuit_claims.lab import Lab
-from circuit_claims.trial import trial
+from circuit_claims.lab.drift import TOLERANCES, differences, outline
+from circuit_claims.lab.lab import Lab
+from circuit_claims.swap.trial import trial
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

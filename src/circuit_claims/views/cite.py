@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from circuit_claims.record import Provenance, Record, Run
+from circuit_claims.record.schema import Provenance, Record, Run
 from circuit_claims.views import words
 
 _TEX = {c: "\\" + c for c in "&%$#_"} | {

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.record import Record, Run
+from circuit_claims.record.schema import Record, Run
 from circuit_claims.views import words
 
 _MOVES = 5

@@ -9,8 +9,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import slug
-from circuit_claims.record import Record, Run
-from circuit_claims.views import cite, compare, control_figures, drawing, post_figures, words
+from circuit_claims.record.schema import Record, Run
+from circuit_claims.swap import control_figures, post_figures
+from circuit_claims.views import cite, compare, drawing, words
 from circuit_claims.views.drawing import Drawing
 
 

@@ -1,6 +1,6 @@
 """The verdict table and its notes, as plain text."""
 
-from circuit_claims.record import Record, Run
+from circuit_claims.record.schema import Record, Run
 from circuit_claims.views import compare, words
 
 _CASES_SHOWN = 3

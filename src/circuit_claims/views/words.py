@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from circuit_claims.record import Case, Claim, Origin, Run
+from circuit_claims.record.schema import Case, Claim, Origin, Run
 
 ORIGINS: dict[Origin, str] = {
     "post": "The study's claims",

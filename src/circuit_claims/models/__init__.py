@@ -1,0 +1,1 @@
+"""Weights: where they come from, how they load, and the features that are read from them."""

@@ -1,0 +1,199 @@
+"""Features: how each is read from a layer, and what it writes back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import sha256
+from circuit_claims.models.checkpoint import Checkpoint
+from circuit_claims.models.layouts import TranscoderFiles
+from circuit_claims.spec.request import Feature
+
+Encoder = Callable[[Float[Tensor, "token d_in"]], Float[Tensor, "token feature"]]
+
+
+@dataclass
+class Dictionary(ABC):
+    checkpoint: Checkpoint
+    device: torch.device
+    dtype: torch.dtype
+    name: str
+    input_hook: str
+    output_hook: str
+    layers: Sequence[int]
+
+    @abstractmethod
+    def size(self, layer: int) -> int: ...
+
+    @abstractmethod
+    def encoder(self, layer: int, features: Sequence[int] | None = None) -> Encoder:
+        """Holds only these features' rows, or with None the whole layer's."""
+
+    @abstractmethod
+    def decoder(
+        self, model: Any, layer: int, features: Sequence[int]
+    ) -> Float[Tensor, "feature span d_model"]:
+        """What a unit of each feature adds, at its own layer and (cross-layer) at each later one."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Tells this dictionary from any other in which the same ids would mean something else."""
+
+    def identity(self) -> dict[str, object]:
+        return {"name": self.name}
+
+    def pinned(self) -> str | None:
+        return None
+
+    def caveat(self) -> str | None:
+        """For the note of a subject that uses this dictionary."""
+        return None
+
+    def downloads_beyond(self, layers: Iterable[int]) -> bool:
+        """Whether using every layer would fetch more than these."""
+        return False
+
+    def check(self, features: Iterable[Feature]) -> None:
+        for layer, index in features:
+            if layer not in self.layers:
+                raise ClaimsError(
+                    f"feature [{layer}, {index}]: {self.name} has no layer {layer}: "
+                    f"use one of {', '.join(map(str, self.layers))}"
+                )
+            if index >= self.size(layer):
+                raise ClaimsError(
+                    f"feature [{layer}, {index}] is out of range: {self.name} numbers them "
+                    f"from 0 to {self.size(layer) - 1}"
+                )
+
+
+class Neurons(Dictionary):
+    """The MLP's own neurons, which are signed and never zero."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        layers = range(checkpoint.config.num_hidden_layers)
+        super().__init__(checkpoint, device, dtype, "MLP neurons", "mlp.hook_post", "mlp.hook_out", layers)
+
+    def size(self, layer: int) -> int:
+        return int(self.checkpoint.config.intermediate_size)
+
+    def encoder(self, layer: int, features: Sequence[int] | None = None) -> Encoder:
+        chosen = slice(None) if features is None else torch.tensor(features, device=self.device)
+        return lambda x: x[:, chosen]
+
+    def decoder(self, model: Any, layer: int, features: Sequence[int]) -> Float[Tensor, "feature 1 d_model"]:
+        weight: Tensor = model.layers[layer].mlp.down_proj.weight
+        return weight.T[list(features), None]
+
+    def fingerprint(self) -> str:
+        return f"neurons of {self.checkpoint.shape}"
+
+    def caveat(self) -> str:
+        return "The features are MLP neurons, so selectivity is judged by a ratio, not by the post's rule."
+
+
+class Transcoders(Dictionary):
+    def __init__(self, reference: str, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype):
+        self.files = TranscoderFiles(reference)
+        config, depth = self.files.config, checkpoint.config.num_hidden_layers
+        hooks = config.feature_input_hook, config.feature_output_hook
+        super().__init__(checkpoint, device, dtype, self.files.name, *hooks, config.layers or range(depth))
+        self._sizes: dict[int, int] = {}
+        made_for = config.n_layers or len(config.transcoders or ()) or depth
+        if made_for != depth:
+            raise self._misfit(f"{made_for} layers")
+
+    def _misfit(self, made_for: str) -> ClaimsError:
+        return ClaimsError(
+            f"{self.name} was made for a model with {made_for}, but {self.checkpoint.name} has "
+            f"{self.checkpoint.shape}. Find this model's own features with `circuit-claims discover --model`"
+        )
+
+    def tensor(self, layer: int, name: str, rows: Sequence[int] | None = None) -> Tensor:
+        return self.files.tensor(layer, name, rows).to(self.device, self.dtype)
+
+    def threshold(self, layer: int) -> Tensor | None:
+        threshold = self.files.optional(layer, "threshold")
+        if threshold is None and self.files.config.activation in ("jump_relu", "jumprelu"):
+            raise ClaimsError(f"{self.name}: layer {layer} has no threshold: get it again")
+        return None if threshold is None else threshold.to(self.device, self.dtype).expand(self.size(layer))
+
+    def size(self, layer: int) -> int:
+        if layer not in self._sizes:
+            if (
+                width := self.files.tensor(layer, "W_enc", [0]).shape[1]
+            ) != self.checkpoint.config.hidden_size:
+                raise self._misfit(f"width {width}")
+            self._sizes[layer] = len(self.files.tensor(layer, "b_enc"))
+        return self._sizes[layer]
+
+    def encoder(self, layer: int, features: Sequence[int] | None = None) -> Encoder:
+        k = self.files.config.k
+        chosen = slice(None) if features is None else torch.tensor(features, device=self.device)
+        rows = None if k else features  # whether a feature is in the top k depends on all the others
+        W_enc, b_enc = self.tensor(layer, "W_enc", rows), self.tensor(layer, "b_enc", rows)
+        threshold = self.threshold(layer)
+        floor = 0.0 if threshold is None else threshold[chosen]
+
+        def encode(x: Tensor) -> Tensor:
+            pre = torch.nn.functional.linear(x, W_enc, b_enc)
+            if k:
+                values, indices = pre.topk(k)
+                return torch.zeros_like(pre).scatter_(1, indices, values)[:, chosen]
+            return pre * (pre > floor)  # a product, so that NaN stays NaN
+
+        return encode
+
+    def decoder(
+        self, model: Any, layer: int, features: Sequence[int]
+    ) -> Float[Tensor, "feature span d_model"]:
+        W_dec = self.tensor(layer, "W_dec", features)
+        if W_dec.shape[-1] != self.checkpoint.config.hidden_size:
+            raise self._misfit(f"width {W_dec.shape[-1]}")
+        if self.files.cross_layer and layer + W_dec.shape[1] != self.checkpoint.config.num_hidden_layers:
+            raise self._misfit(f"{layer + W_dec.shape[1]} layers")
+        return W_dec if self.files.cross_layer else W_dec[:, None]
+
+    def headroom(self, layer: int, x: Tensor) -> Float[Tensor, "token feature"]:
+        """How far each feature is above the point at which it fires; negative where it is off."""
+        pre = torch.nn.functional.linear(x, self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc"))
+        if k := self.files.config.k:
+            return pre - pre.topk(k).values[:, -1:]
+        return pre if (threshold := self.threshold(layer)) is None else pre - threshold
+
+    def reconstruct(self, layer: int, inputs: dict[int, Tensor]) -> Float[Tensor, "token d_model"]:
+        """The layer's output as the dictionary has it. Cross-layer sets need each earlier layer's input."""
+        output = self.tensor(layer, "b_dec").expand_as(inputs[layer])
+        if (W_skip := self.files.optional(layer, "W_skip")) is not None:
+            output = output + inputs[layer] @ W_skip.to(output).T
+        for source in range(layer + 1) if self.files.cross_layer else [layer]:
+            activations = self.encoder(source)(inputs[source])
+            active = activations.any(0).nonzero()[:, 0].tolist()
+            output = output + activations[:, active] @ self.decoder(None, source, active)[:, layer - source]
+        return output
+
+    def fingerprint(self) -> str:
+        if not self.files.repository.folder:
+            return self.pinned()
+        biases = self.files.tensor(self.layers[-1], "b_enc").float()  # small, and unique to a training run
+        return f"sha256:{sha256(biases.numpy().tobytes())[:16]}"
+
+    def identity(self) -> dict[str, object]:
+        return self.files.identity()
+
+    def pinned(self) -> str:
+        return self.files.repository.pinned()
+
+    def caveat(self) -> str | None:
+        trained_here = self.files.config.layers is not None
+        return "The dictionary is small and task-trained, and so weak evidence." if trained_here else None
+
+    def downloads_beyond(self, layers: Iterable[int]) -> bool:
+        listed = any(entry.startswith("hf://") for entry in self.files.config.transcoders or ())
+        return (listed or not self.files.repository.folder) and not set(self.layers) <= set(layers)

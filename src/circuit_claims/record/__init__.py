@@ -1,0 +1,1 @@
+"""What a run leaves behind, and the one place that decides verdicts, status and exit code."""

@@ -1,0 +1,1 @@
+"""What users write and ask: studies, subjects, requests and options."""

@@ -1,0 +1,140 @@
+"""A subject says what a study is tested on: model, transcoders, supernodes, and what is known to fail."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, StrictInt, model_validator
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import SUITE, Name, Typed, find, read_toml, suggest
+from circuit_claims.spec.request import Feature
+from circuit_claims.swap.study import Study
+
+Known = Literal["refuted", "unstable", "untestable"]
+KNOWN: tuple[Known, ...] = ("refuted", "unstable", "untestable")
+Dtype = Literal["float32", "bfloat16", "float16"]
+_Index = Annotated[StrictInt, Field(ge=0)]
+
+
+def _distinct(supernodes: dict[str, Any]) -> dict[str, Any]:
+    for feature, count in Counter(f for features in supernodes.values() for f in features).items():
+        if count > 1:
+            raise ValueError(f"feature {list(feature)} is listed {count} times: keep one")
+    return supernodes
+
+
+Supernodes = Annotated[dict[Name, tuple[tuple[_Index, _Index], ...]], AfterValidator(_distinct)]
+Cases = dict[Name, dict[str, Name]]
+"""A reason for each case, by study and then by `claim[case]`."""
+
+
+class ForStudy(Typed):
+    supernodes: Supernodes = {}
+    seen: tuple[Name, ...] = ()
+    """Members that were looked at when the features were chosen."""
+    donors: dict[Name, Name] = {}
+    """For a study with `choose_donors`."""
+
+
+class Subject(ForStudy):
+    name: Name
+    note: Name | None = None
+    """What a reader must know to weigh this subject's results. Citations repeat it."""
+    model: Name
+    transcoders: Name | None = None
+    """With none, the features are the MLP's own neurons."""
+    features_of: Name | None = None
+    """The dictionary to which the feature ids belong. `discover` writes it, and any other is refused."""
+    dtype: Dtype = "float32"
+    read: Literal["whole", "token"] = "whole"
+    """With `token`, answers that are all single tokens are read from one token, as the post does."""
+    figures: Name | None = None
+    """Published figures to replay, in place of running the model."""
+    compare_with: Name | None = None
+    """Published figures that a live run should reproduce."""
+    base: Name | None = None
+    """Set by `--model`: the model on which the features were found."""
+    studies: dict[Name, ForStudy] = {}
+    refuted: Cases = {}
+    unstable: Cases = {}
+    untestable: Cases = {}
+
+    @model_validator(mode="after")
+    def _one_status_a_case(self) -> Self:
+        listed = Counter((s, c) for kind in KNOWN for s, cases in getattr(self, kind).items() for c in cases)
+        for (study, case), count in listed.items():
+            if count > 1:
+                raise ValueError(f"{study}.{case} is listed under more than one of {', '.join(KNOWN)}")
+        return self
+
+    def for_study(self, study: Study) -> Self:
+        """This subject with nothing in it about other studies."""
+        own = dict(self.studies.get(study.name, ()))
+        known = {k: {s: c for s, c in getattr(self, k).items() if s == study.name} for k in KNOWN}
+        return self.model_copy(update=own | known | {"studies": {}})
+
+    def supernode(self, group: str) -> tuple[Feature, ...]:
+        if group not in self.supernodes:
+            hint = f"{suggest(group, self.supernodes)} Otherwise find" if self.supernodes else "find"
+            raise ClaimsError(
+                f"subject {self.name}: supernodes: there is none for {group!r}: {hint} "
+                "them with `circuit-claims discover`"
+            )
+        return self.supernodes[group]
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({layer for features in self.supernodes.values() for layer, _ in features})
+
+    @property
+    def on_neuronpedia(self) -> bool:
+        """Whether the features are Gemma Scope's for Gemma-2-2b, whose pages Neuronpedia hosts."""
+        names = ("gemma", "mwhanna/gemma-scope-transcoders", "mntss/gemma-scope-transcoders")
+        return (self.transcoders or "").partition("@")[0] in names
+
+    def known(self, study: str, case: str) -> tuple[Known, str] | None:
+        for kind in KNOWN:
+            if reason := getattr(self, kind).get(study, {}).get(case):
+                return kind, reason
+        return None
+
+    def with_model(self, model: str) -> Self:
+        """The same features in other weights. Nothing known about the base model carries over."""
+        model = locate(model, Path.cwd())
+        label = shareable(model)
+        note = f"The features of {self.name}, in the weights of {label}. {self.note or ''}".strip()
+        cleared: dict[str, Any] = {kind: {} for kind in KNOWN} | {"compare_with": None}
+        changed = {"name": f"{self.name}+{label}", "model": model, "base": self.model, "note": note}
+        return self.model_copy(update=cleared | changed)
+
+    def located(self, locator: Any) -> Self:
+        """A copy in which `locator` has rewritten each path."""
+        keys = ("model", "transcoders", "figures", "compare_with", "base")
+        return self.model_copy(update={key: locator(ref) for key in keys if (ref := getattr(self, key))})
+
+
+def locate(reference: str, beside: Path) -> str:
+    """An absolute path if `reference` names one relative to `beside`; else the hub id that it must be."""
+    path = beside / Path(reference).expanduser()
+    return str(path.resolve()) if path.exists() or reference.startswith((".", "~")) else reference
+
+
+def shareable(reference: str) -> str:
+    """A reference as a record may hold it: a path keeps nothing of the user's name or home."""
+    path = Path(reference)
+    if not path.is_absolute():
+        return reference
+    for root in (SUITE, Path.cwd()):
+        if path.is_relative_to(root) and not Path.home().is_relative_to(root):
+            return Path(os.path.relpath(path, root)).as_posix()
+    if path.is_relative_to(Path.home()):
+        return ("~" / path.relative_to(Path.home())).as_posix()
+    private = Path.home().name
+    return "/".join(["...", *(part for part in path.parts[1:][-2:] if part != private)])
+
+
+def load_subject(name: str) -> tuple[Subject, Path]:
+    path = find(name, "fixtures", "subject")
+    return read_toml(path, Subject).located(lambda reference: locate(reference, path.parent)), path

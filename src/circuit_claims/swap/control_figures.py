@@ -1,0 +1,174 @@
+"""Figures for the controls, the `world` study, the attribution graph, and a sweep of checkpoints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from circuit_claims.record.schema import Run
+from circuit_claims.views import drawing as d
+from circuit_claims.views import words
+from circuit_claims.views.drawing import Drawing
+
+
+def _details(run: Run, id: str) -> dict[str, Any]:
+    claim = run.claim(id)
+    return (
+        {case.id: case.details for case in claim.cases if case.details}
+        if claim and claim.origin != "user"
+        else {}
+    )
+
+
+def figures(run: Run) -> Iterator[Drawing]:
+    if cases := _details(run, "beats-random-swap"):
+        yield _random(cases)
+    if cases := _details(run, "dose-response"):
+        yield _dose(list(cases.values()))
+    for details in _details(run, "swap-rate").values():
+        yield _matrix(details, every=False)
+        yield _matrix(details, every=True)
+    for details in _details(run, "rare-groups-fail").values():
+        yield _ranking(details)
+        yield _representation(details)
+    if path := run.derived.get("path"):
+        yield _path(path)
+
+
+def _random(cases: dict[str, Any]) -> Drawing:
+    names = [d.label(name) for name in cases]
+    ax = d.axes(0.23 * len(names), d.margin_for(names))
+    # One broken line draws all the ticks.
+    ticks = [
+        (x, y + dy)
+        for y, case in enumerate(cases.values())
+        for x in case["effects"]
+        for dy in (-0.3, 0.3, np.nan)
+    ]
+    ax.plot(*zip(*ticks, strict=True), color="#8a90a0", linewidth=0.35)
+    ax.plot([case["effect"] for case in cases.values()], range(len(cases)), "o", color=d.STRONG_INJECTED)
+    ax.axvline(0, color=d.INK, linewidth=0.6)
+    ax.set_xlabel("margin of the injected answer (log-probability)")
+    d.name_rows(ax, names)
+    return d.finish(
+        ax,
+        "random-features",
+        "The supernodes' swap (orange) against matched random features (grey). Right of zero, the swap works.",
+    )
+
+
+def _dose(cases: list[Any]) -> Drawing:
+    counts = np.sum([case["swapped"] for case in cases], 0).tolist()
+    ax = d.axes(1.9, left=1.3, bottom=0.5)
+    d.heat(ax, counts, [[f"{n}/{len(cases)}" for n in row] for row in counts], top=len(cases))
+    d.name_rows(ax, ["no negation", *(f"own \u00d7 {scale:g}" for scale in cases[0]["negate"][1:])])
+    d.name_columns(ax, ["no injection", *(f"donor \u00d7 {scale:g}" for scale in cases[0]["inject"][1:])])
+    return d.finish(ax, "dose", "How many swaps give the injected answer, at each pair of scales.")
+
+
+def _matrix(details: Any, every: bool) -> Drawing:
+    worked, tried = np.array(details["worked"]), np.array(details["tried"])
+    rates = np.ma.masked_where(tried == 0, worked / np.maximum(tried, 1))
+    chosen = sorted(
+        range(len(tried)) if every else details["right"], key=lambda j: -worked[details["right"], j].sum()
+    )
+    names, size = [d.label(details["groups"][i], 20) for i in chosen], min(8, 330 / len(chosen))
+    room = 0.2 + 0.16 * size
+    ax = d.axes(d.WIDTH - room - 0.15, room, bottom=room)
+    ax.imshow(
+        rates[np.ix_(chosen, chosen)], cmap="Blues", vmin=-0.08, vmax=1, interpolation="none", aspect="auto"
+    )
+    d.name_rows(ax, names, size=size)
+    d.name_columns(ax, names, size=size, rotation=90)
+    which = (
+        "Every group, including those whose baseline is wrong" if every else "Groups whose baseline is right"
+    )
+    return d.finish(
+        ax,
+        f"matrix{'-all' * every}",
+        f"{which}: swaps from a row into a column. Dark is all of the row's members; pale is none.",
+    )
+
+
+def _ranking(details: Any) -> Drawing:
+    names = [d.label(row["group"]) for row in details["targets"]]
+    ax = d.axes(0.18 * len(names), d.margin_for(names))
+    ax.barh(range(len(names)), [row["rate"] for row in details["targets"]], color=d.INJECTED)
+    ax.set(xlim=(0, 1), xlabel="share of swaps into the group that work")
+    d.name_rows(ax, names)
+    return d.finish(ax, "ranking", "The groups whose baseline is right, ranked as targets.")
+
+
+def _representation(details: Any) -> Drawing:
+    ax = d.axes(2.6)
+    ax.plot(
+        np.log10([r["representation"] for r in details["targets"]]),
+        [r["rate"] for r in details["targets"]],
+        "o",
+        color=d.STRONG_OWN,
+    )
+    ax.set(
+        xlabel=f"log10 of {d.label(details['proxy'], 60)}",
+        ylabel="share of swaps that work",
+        ylim=(-0.05, 1.05),
+    )
+    return d.finish(
+        ax, "representation", "Success as a target, against the study's proxy for representation."
+    )
+
+
+def _path(path: Any) -> Drawing:
+    ax = d.axes(2.0, top=0.45)
+    for key, shift, colour, name in (
+        (
+            "read_at",
+            -0.2,
+            d.STRONG_OWN,
+            f"written at {d.label(path['member'])}'s tokens (-1 is the embedding)",
+        ),
+        ("arrives_at", 0.2, d.STRONG_INJECTED, "read from there by features at the last position"),
+    ):
+        ax.bar(
+            [int(layer) + shift for layer in path[key]],
+            list(path[key].values()),
+            0.4,
+            color=colour,
+            label=name,
+        )
+    ax.set(xlabel="layer", ylabel="share of edge weight")
+    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2)
+    parts = ", ".join(f"{source} {share:z.0%}" for source, share in path["answer_from"].items())
+    caption = (
+        f"The end-to-end path in circuit-tracer's graph. Attention has carried the member to the last position by "
+        f"the first orange layer; layers with no transcoder cannot show it earlier. "
+        f"Net direct input to {path['token']!r}, as a share of all its absolute edge weight: {parts}."
+    )
+    return d.finish(ax, "path", caption)
+
+
+def checkpoints(runs: list[Run]) -> Drawing | None:
+    """Each claim across the checkpoints of a `--model` sweep, base first."""
+    tuned = [run for run in runs if run.resolved_subject.base]
+    if not tuned:
+        return None
+    base = words.base_of(tuned[0], runs)
+    sweep = [base, *tuned] if base else tuned
+    ids = [id for origin, found in words.sections(sweep).items() if origin != "setup" for id in found]
+    cases = [
+        [
+            [c.holds for c in claim.cases if c.holds is not None] if (claim := run.claim(id)) else []
+            for run in sweep
+        ]
+        for id in ids
+    ]
+    names = [d.label(run.subject.rpartition("/")[2].rpartition("+")[2], 24) for run in sweep]
+    ax = d.axes(0.22 * len(ids), d.margin_for(ids), bottom=d.margin_for(names) if len(sweep) > 3 else 0.3)
+    shares = [[sum(cell) / max(len(cell), 1) for cell in row] for row in cases]
+    d.heat(
+        ax, shares, [[f"{sum(cell)}/{len(cell)}" if cell else "n.t." for cell in row] for row in cases], top=1
+    )
+    d.name_rows(ax, [d.label(id) for id in ids])
+    d.name_columns(ax, names, rotation=90 if len(sweep) > 3 else 0, size=7.5)
+    return d.finish(
+        ax, "checkpoints", "The cases of each claim that hold, at each checkpoint (n.t.: not tested)."
+    )

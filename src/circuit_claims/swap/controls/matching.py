@@ -1,0 +1,136 @@
+"""Edits that are as large as the supernodes' own, layer by layer, but made of something else."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from circuit_claims.engine.fast import FastEngine
+from circuit_claims.spec.request import Edit, Feature, Request, Steer
+from circuit_claims.swap.protocol import SEED, Edits, Protocol
+
+
+class Matcher:
+    """Knows every feature's clean activation, in the supernodes' layers, on each member and donor."""
+
+    def __init__(self, engine: FastEngine, protocol: Protocol) -> None:
+        self.protocol, study = protocol, protocol.study
+        names = list(dict.fromkeys([*study.members, *map(protocol.donor, study.groups)]))
+        self._taken = {f for group in study.groups for f in protocol.subject.supernode(group)}
+        self._activations, self._directions, self._columns = {}, {}, {}
+        self._row = {name: i for i, name in enumerate(names)}
+        layers = protocol.subject.layers
+        for layer, activations in engine.activations([*map(study.prompt, names)], layers) if layers else ():
+            features = sorted(
+                {*activations.any(0).nonzero()[:, 0].tolist()} | {i for at, i in self._taken if at == layer}
+            )
+            self._columns[layer] = {feature: column for column, feature in enumerate(features)}
+            self._activations[layer] = activations[:, features].numpy()
+            self._directions[layer] = engine.directions(layer, features).numpy()
+        self._pools: dict[tuple[int, str], list[int]] = {}
+
+    def _written(self, layer: int, features: Sequence[int], member: str) -> np.ndarray:
+        """What these features write, at their clean activations on `member`."""
+        columns = [self._columns[layer][feature] for feature in features]
+        written: np.ndarray = (
+            self._activations[layer][self._row[member], columns] @ self._directions[layer][columns]
+        )
+        return written
+
+    def vectors(
+        self, group: str, member: str, source: str, scale: float
+    ) -> dict[int, tuple[int, np.ndarray]]:
+        """By layer: how many features an edit of the supernode changes, and the vector that it adds."""
+        changed: dict[int, list[int]] = defaultdict(list)
+        for layer, feature in self.protocol.subject.supernode(group):
+            column = self._activations[layer][:, self._columns[layer][feature]]
+            if scale * column[self._row[source]] != column[self._row[member]]:
+                changed[layer].append(feature)
+        return {
+            layer: (
+                len(features),
+                scale * self._written(layer, features, source) - self._written(layer, features, member),
+            )
+            for layer, features in changed.items()
+        }
+
+    def _pool(self, layer: int, source: str) -> list[int]:
+        if (layer, source) not in self._pools:
+            row = self._activations[layer][self._row[source]]
+            columns = self._columns[layer].items()
+            self._pools[layer, source] = [f for f, c in columns if row[c] and (layer, f) not in self._taken]
+        return self._pools[layer, source]
+
+    def draw(
+        self,
+        sizes: dict[int, tuple[int, np.ndarray]],
+        member: str,
+        source: str,
+        rng: random.Random,
+        avoid: Collection[Feature],
+    ) -> Edits | None:
+        """Other features, active on `source`, scaled to edits of those `sizes`. None if there are too few."""
+        edits = []
+        for layer, (count, vector) in sizes.items():
+            pool = [f for f in self._pool(layer, source) if (layer, f) not in avoid]
+            if len(pool) < count:
+                return None
+            features = sorted(rng.sample(pool, count))
+            target, current = (self._written(layer, features, name) for name in (source, member))
+            # Solves |scale * target - current| = |vector|: the lower root negates, the upper injects.
+            a, b, c = (
+                float(target @ target),
+                float(target @ current),
+                float(current @ current - vector @ vector),
+            )
+            if a == 0 or b * b < a * c:
+                return None
+            scale = (b + math.copysign(math.sqrt(b * b - a * c), -1 if source == member else 1)) / a
+            donor = None if source == member else self.protocol.study.prompt(source)
+            edits.append(
+                Edit(features=tuple((layer, f) for f in features), scale=round(scale, 3), donor=donor)
+            )
+        return tuple(edits)
+
+    def random_requests(self, draws: int) -> list[Request]:
+        p, requests = self.protocol, []
+        for member, own in p.study.members.items():
+            negation = self.vectors(own, member, member, p.study.scales.negate)
+            for group in p.study.groups:
+                rng, donor = random.Random(f"{SEED}:{member}:{group}"), p.donor(group)
+                injection = {} if group == own else self.vectors(group, member, donor, p.study.scales.inject)
+                drawn: list[Edits] = []
+                for _ in range(draws * 10):
+                    first = self.draw(negation, member, member, rng, ())
+                    used = {f for edit in first or () if isinstance(edit, Edit) for f in edit.features}
+                    second = self.draw(injection, member, donor, rng, used)
+                    if first is not None and second is not None and first + second:
+                        drawn.append(first + second)
+                    if len(drawn) == draws:
+                        break
+                kind = "negate" if group == own else "swap"
+                requests += [
+                    p.request(member, f"random-{kind}:{group}:{i}", e, group) for i, e in enumerate(drawn)
+                ]
+        return requests
+
+    def mean_difference_requests(self) -> list[Request]:
+        """The means are over discovery members, or where a study has none over the tested ones."""
+        p, requests = self.protocol, []
+        prompts = {n: tuple(map(p.study.prompt, g.discovery or g.members)) for n, g in p.study.groups.items()}
+        for member, other in p.study.pairs:
+            own = p.study.members[member]
+            parts = [
+                self.vectors(own, member, member, p.study.scales.negate),
+                self.vectors(other, member, p.donor(other), p.study.scales.inject),
+            ]
+            steers = []
+            for layer in sorted({layer for part in parts for layer in part}):
+                norm = float(np.linalg.norm(sum(part[layer][1] for part in parts if layer in part)))
+                steers.append(
+                    Steer(layer=layer, toward=prompts[other], away=prompts[own], norm=round(norm, 3))
+                )
+            requests.append(p.request(member, f"mean-difference:{other}", tuple(steers), other))
+        return requests

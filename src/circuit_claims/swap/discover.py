@@ -1,0 +1,178 @@
+"""Finds each group's supernode, looking at the study's discovery members alone.
+
+First activations shortlist the selective features. Then edits choose among them: starting from the
+strongest few, each round adds or drops the feature that most improves swaps between discovery members.
+The settings were chosen on the `world` study's development countries.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from circuit_claims.engine.fast import FastEngine
+from circuit_claims.errors import ClaimsError
+from circuit_claims.lab.outcome import Result
+from circuit_claims.models.dictionary import Transcoders
+from circuit_claims.spec.request import Feature, Request
+from circuit_claims.spec.subject import ForStudy
+from circuit_claims.swap.protocol import FEW_GROUPS, NEURON_RATIO, Protocol
+from circuit_claims.swap.study import Study
+
+Supernodes = dict[str, tuple[Feature, ...]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    features: int = 8
+    """The most that a group may have."""
+    contrasts: bool = False
+    """Whether the study's `contrasts` count as outsiders too."""
+    leak: float = 0.15
+    """A feature may fire on less than this share of the other groups' members."""
+    clearance: float = 2.0
+    """In a small study, how many standard deviations below firing a feature must be on each other group."""
+    shortlist: int = 16
+    rounds: int = 6
+    probes: int = 8
+    """Swaps into a group, and half as many out of it, on which a change is tried."""
+    seed: int = 0
+
+
+def looked_at(study: Study) -> dict[str, tuple[str, ...]]:
+    """A group with no discovery members lends the first half of its tested ones, which are then `seen`."""
+    return {n: g.discovery or g.members[: (len(g.members) + 1) // 2] for n, g in study.groups.items()}
+
+
+def discover(engine: FastEngine, study: Study, settings: Settings = Settings()) -> ForStudy:
+    members = looked_at(study)
+    protocol = Protocol(study, engine.subject.model_copy(update={"supernodes": dict.fromkeys(members, ())}))
+    requests = [protocol.request(m, "baseline", (), group) for group in members for m in members[group]]
+    right = {m.member for m in engine.measure(requests) if Result(m).predicts(*m.answers)}
+    usable = {group: [m for m in names if m in right] for group, names in members.items()}
+    shown = {group: usable[group] or list(members[group]) for group in members}
+    shortlists, donors = _shortlist(engine, study, members, shown, settings)
+    for group, donor in donors.items():  # a donor that the study tests is not ours to look at
+        fixed = study.donor(group, donor)
+        donors[group] = fixed if fixed in members[group] else donor
+    search = _Search(engine, Protocol(study.varied(donors=donors), protocol.subject), shown, settings)
+    # An answer that the model never gives is no guide: such a group keeps its most active features.
+    known = [group for group in members if usable[group]]
+    chosen = {group: shortlist[: settings.features] for group, shortlist in shortlists.items()}
+    chosen |= search.run({group: shortlists[group] for group in known}) if len(known) > 1 else {}
+    return ForStudy(
+        supernodes={group: tuple(sorted(features)) for group, features in chosen.items()},
+        seen=tuple(m for names in members.values() for m in names if m in study.members),
+        donors=donors if study.choose_donors else {},
+    )
+
+
+def _shortlist(
+    engine: FastEngine,
+    study: Study,
+    members: dict[str, tuple[str, ...]],
+    shown: dict[str, list[str]],
+    settings: Settings,
+) -> tuple[Supernodes, dict[str, str]]:
+    """Each group's selective features, strongest first, and the member on which they are most typical."""
+    if settings.contrasts and not study.contrasts:
+        raise ClaimsError(f"study {study.name}: contrasts: is missing: list members of no group there")
+    dictionary, groups = engine.dictionary, list(members)
+    names = [m for group in groups for m in members[group]] + list(study.contrasts) * settings.contrasts
+    own = torch.tensor([[m in shown[group] for m in names] for group in groups]).float()
+    others = torch.tensor([[m not in members[group] for m in names] for group in groups]).float()
+    own, others = (mask / mask.sum(1, keepdim=True) for mask in (own, others))
+    found: list[list[tuple[float, Feature, Tensor]]] = [[] for _ in groups]
+    prompts = [engine.vocabulary.prompt(study.prompt(m)) for m in names]
+    for layer, [inputs] in engine.trace(prompts, dictionary.layers, [dictionary.input_hook]).items():
+        activations = dictionary.encoder(layer)(inputs.to(engine.device)).float().cpu()  # a layer at a time
+        strength = (own @ activations).abs()
+        if not isinstance(dictionary, Transcoders):
+            selective = others @ activations.abs() < NEURON_RATIO / 2 * strength
+        else:
+            active = (activations != 0).float()
+            selective = (own @ active > 0.33) & (others @ active < settings.leak)
+            if len(groups) <= FEW_GROUPS:  # so few outsiders show little: ask how near they come to firing
+                headroom = dictionary.headroom(layer, inputs.to(engine.device)).float().cpu()
+                parts = headroom[: sum(map(len, members.values()))].split([len(members[g]) for g in groups])
+                near = torch.stack(
+                    [p.mean(0) + settings.clearance * p.std(0, correction=0) > 0 for p in parts]
+                )
+                selective &= near.sum(0) == near.int()
+        best, owner = (strength * selective).max(0)  # no feature serves two groups
+        kept = best.nonzero()[:, 0]
+        norms = engine.directions(layer, kept.tolist()).norm(dim=1)
+        for feature, norm in zip(kept.tolist(), norms.tolist(), strict=True):
+            entry = float(best[feature]) * norm, (layer, feature), activations[:, feature].abs() * norm
+            found[int(owner[feature])].append(entry)
+    shortlists, donors = {}, {}
+    for group, entries in zip(groups, found, strict=True):
+        entries = sorted(entries, key=lambda e: -e[0])[: max(settings.shortlist, 2 * settings.features)]
+        shortlists[group] = tuple(feature for _, feature, _ in entries)
+        # Typical: the member that has the most of every feature, counting none beyond its group's mean.
+        covered = sum((a.clamp(max=mean) for mean, _, a in entries), torch.zeros(len(names)))
+        donors[group] = max(shown[group], key=lambda member: float(covered[names.index(member)]))
+    return shortlists, donors
+
+
+@dataclass
+class _Search:
+    engine: FastEngine
+    protocol: Protocol
+    members: dict[str, list[str]]
+    settings: Settings
+
+    def run(self, shortlists: Supernodes) -> Supernodes:
+        rng, limit = random.Random(self.settings.seed), self.settings.features
+        chosen = {
+            group: shortlist[: max(1, limit - self.settings.rounds)]
+            for group, shortlist in shortlists.items()
+        }
+        for _ in range(self.settings.rounds):
+            options = {group: self._options(chosen[group], shortlists[group]) for group in chosen}
+            requests: dict[tuple[str, int], list[Request]] = {}
+            for group in chosen:
+                probes = self._probes(group, list(chosen), rng)
+                for i, option in enumerate(options[group]):
+                    requests[group, i] = [self._swap(*probe, chosen | {group: option}) for probe in probes]
+            measured = iter(self.engine.margins([r for batch in requests.values() for r in batch]))
+            scores = {
+                key: fmean(_score(*next(measured).values()) for _ in batch) for key, batch in requests.items()
+            }
+            before, chosen = (
+                chosen,
+                {
+                    group: options[group][max(range(len(options[group])), key=lambda i: scores[group, i])]
+                    for group in chosen
+                },
+            )
+            if chosen == before:
+                break
+        return chosen
+
+    def _options(self, chosen: Sequence[Feature], shortlist: Sequence[Feature]) -> list[tuple[Feature, ...]]:
+        """No change, which wins a tie, then each single addition and removal."""
+        added = [(*chosen, f) for f in shortlist if f not in chosen and len(chosen) < self.settings.features]
+        dropped = [tuple(f for f in chosen if f != gone) for gone in chosen if len(chosen) > 1]
+        return [tuple(chosen), *added, *dropped]
+
+    def _probes(self, group: str, groups: list[str], rng: random.Random) -> list[tuple[str, str, str]]:
+        others = [other for other in groups if other != group]
+        into = [(m, other, group) for other in others for m in self.members[other]]
+        out_of = [(m, group, other) for other in others for m in self.members[group]]
+        n = self.settings.probes
+        return rng.sample(into, min(n, len(into))) + rng.sample(out_of, min(n // 2, len(out_of)))
+
+    def _swap(self, member: str, own: str, target: str, supernodes: Supernodes) -> Request:
+        p = self.protocol
+        edits = p.negation(own, of=supernodes[own]) + p.injection(target, of=supernodes[target])
+        return p.request(member, "probe", edits, target)
+
+
+def _score(margin: float) -> float:
+    """Far-off swaps still point the way, without drowning the near ones; safe ones stop counting."""
+    return -math.sqrt(math.log1p(math.exp(min(30, -margin))))

@@ -1,0 +1,123 @@
+"""The `circuit-claims` command: its arguments. Each command imports what it needs, and only when run."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from circuit_claims.collector import collect_seldom
+from circuit_claims.errors import ClaimsError, NotTested
+from circuit_claims.spec.options import OPTIONS
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def _layers(text: str) -> list[int]:
+    try:
+        spans = [[int(end) for end in part.split("-", 1)] for part in text.split(",")]
+    except ValueError:
+        spans = []
+    if not spans or any(not span[0] <= span[-1] < 1000 for span in spans):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of layers such as 24-31 or 3,5-7")
+    return [layer for span in spans for layer in range(span[0], span[-1] + 1)]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "circuit-claims", description="Rerun an interpretability finding as tests."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for option in shared:
+            added.add_argument(f"--{option}", **OPTIONS[option])
+        return added
+
+    command("verify", "run the claims, from any folder; other arguments (-k, -m, -n) go to pytest", *OPTIONS)
+
+    discover = command("discover", "find each group's features, and write a subject file", "device", "dtype")
+    discover.add_argument("--study", default="currency", metavar="S", help="default: currency")
+    source = discover.add_mutually_exclusive_group(required=True)
+    source.add_argument("--subject", metavar="S", help="use this subject's model and transcoders")
+    source.add_argument("--model", metavar="M", help="a hub id or folder")
+    discover.add_argument(
+        "--transcoders", metavar="T", help="a hub id or folder (default with --model: neurons)"
+    )
+    discover.add_argument(
+        "--features", type=_positive, default=8, metavar="N", help="at most, a group (default: 8)"
+    )
+    discover.add_argument(
+        "--contrasts", action="store_true", help="prefer features that are off on the study's contrasts"
+    )
+    discover.add_argument(
+        "--from-graph",
+        action="append",
+        metavar="[GROUP=]LINK",
+        help="take the features from a Neuronpedia link or graph file; repeatable",
+    )
+    discover.add_argument("--out", type=Path, required=True, metavar="FILE", help="the new subject file")
+
+    train = command("train", "train small transcoders for a model", "device", "dtype")
+    train.add_argument("--model", required=True, metavar="M", help="a hub id or folder")
+    train.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
+    train.add_argument(
+        "--text", type=Path, metavar="FILE", help="UTF-8 text (default: a generated corpus about cities)"
+    )
+    train.add_argument("--layers", type=_layers, help="such as 24-31 (default: the last quarter)")
+    train.add_argument("--features", type=_positive, metavar="N", help="in each layer (default: 896)")
+    train.add_argument("--k", type=_positive, metavar="N", help="features active at a time (default: 12)")
+    train.add_argument(
+        "--samples", type=_positive, metavar="N", help="tokens to train on, at most (default: 60000)"
+    )
+    train.add_argument("--epochs", type=_positive, metavar="N", help="default: 16")
+    train.add_argument("--seed", type=int, help="default: 0")
+
+    graph = command("graph", "write circuit-tracer's attribution graph for one member", "device", "dtype")
+    graph.add_argument("--study", default="currency", metavar="S", help="default: currency")
+    graph.add_argument("--subject", required=True, metavar="S")
+    graph.add_argument("--member", help="default: the study's headline")
+    graph.add_argument("--out", type=Path, default=Path("graphs"), metavar="FOLDER", help="default: graphs")
+
+    record = {"type": Path, "metavar": "RECORD", "help": "a record.json, or its folder"}
+    report = command("report", "write a record as one HTML page")
+    report.add_argument("--out", type=Path, metavar="FILE", help="default: report.html beside the record")
+    report.add_argument("--svg", type=Path, metavar="FOLDER", help="also save each figure here")
+    compare = command("compare", "hold later records against the first; exit 1 if a verdict flipped")
+    accept = command("accept", "list a record's refuted and untestable cases in the subject's file")
+    accept.add_argument("--subject", required=True, metavar="FILE")
+    for reader in (report, compare, accept, command("cite", "print a sentence and BibTeX for a record")):
+        reader.add_argument("record", **record)  # type: ignore[arg-type]
+    compare.add_argument("others", nargs="+", **record)  # type: ignore[arg-type]
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    arguments.rest = rest
+    if arguments.rest and arguments.command != "verify":
+        parser.error(f"unrecognized arguments: {' '.join(arguments.rest)}")
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a terminal that cannot show a name must not end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
+    restore = collect_seldom()
+    from circuit_claims.tools import commands
+    from circuit_claims.views.words import printable
+
+    try:
+        return int(getattr(commands, arguments.command)(arguments) or 0)
+    except (ClaimsError, NotTested) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    finally:
+        restore()

@@ -1,0 +1,167 @@
+"""What each command of `circuit-claims` does."""
+
+import shlex
+from argparse import Namespace
+from dataclasses import asdict, fields
+from pathlib import Path
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import SUITE, explained, slug, suggest, write
+from circuit_claims.record.schema import read_record
+from circuit_claims.spec.options import OPTIONS
+from circuit_claims.spec.subject import Subject, load_subject, locate, shareable
+from circuit_claims.swap.study import load_study
+from circuit_claims.views.words import printable
+
+
+def verify(arguments: Namespace) -> int:
+    import pytest
+
+    tests = SUITE / "tests_gpu"
+    # No argument is a bare path, which xdist would insist on copying to other machines.
+    words = ["--claims-suite", "--noconftest", f"--config-file={tests / 'verify.ini'}", f"--rootdir={tests}"]
+    words.append(f"--confcutdir={tests}")
+    for name in OPTIONS:
+        value = getattr(arguments, name.replace("-", "_"))
+        for each in filter(None, value if isinstance(value, list) else [value]):
+            words.append(f"--claims-{name}" + ("" if each is True else f"={each}"))
+    with (
+        pytest.MonkeyPatch.context() as patch
+    ):  # the suite may be in site-packages, which is not ours to write
+        patch.setattr("sys.dont_write_bytecode", True)
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+        return pytest.main([*words, *arguments.rest])
+
+
+def _subject(arguments: Namespace) -> Subject:
+    """The model and dictionary that the arguments name."""
+    here, given = Path.cwd(), vars(arguments)
+    if given.get("subject"):
+        subject = load_subject(arguments.subject)[0]
+        if subject.figures:
+            raise ClaimsError(f"{subject.name} replays figures and has no model: name a subject that has one")
+    else:
+        with explained("--model"):
+            subject = Subject(
+                name=shareable(locate(arguments.model, here)), model=locate(arguments.model, here)
+            )
+    changes = {"dtype": arguments.dtype or subject.dtype}
+    if given.get("transcoders"):
+        changes["transcoders"] = locate(arguments.transcoders, here)
+    return subject.model_copy(update=changes)
+
+
+def discover(arguments: Namespace) -> None:
+    from circuit_claims.record.store import reserve
+    from circuit_claims.tools.subject_file import write_subject
+
+    study, out = load_study(arguments.study), arguments.out
+    if out.exists() or out.suffix != ".toml":
+        raise ClaimsError(f"--out: name a .toml file that does not exist yet, not {out}")
+    source = _subject(arguments)
+    reserve(out.parent, Path.cwd())
+    from circuit_claims.engine.fast import FastEngine
+    from circuit_claims.swap import discover as search
+    from circuit_claims.tools.neuronpedia import read_supernodes
+
+    subject = Subject(name=out.stem, model=source.model, transcoders=source.transcoders, dtype=source.dtype)
+    engine = FastEngine(subject, arguments.device)
+    if arguments.from_graph:
+        supernodes = read_supernodes(arguments.from_graph, study, engine.checkpoint.config.num_hidden_layers)
+        engine.dictionary.check(f for features in supernodes.values() for f in features)
+        found = {"supernodes": supernodes}
+    else:
+        found = dict(search.discover(engine, study, search.Settings(arguments.features, arguments.contrasts)))
+    pinned = {"model": engine.checkpoint.repository.pinned(), "transcoders": engine.dictionary.pinned()}
+    note = source.note if source.transcoders and not arguments.transcoders else engine.dictionary.caveat()
+    with explained(out):
+        subject = Subject(
+            **dict(subject) | found | pinned | {"features_of": engine.dictionary.fingerprint(), "note": note}
+        )
+    write_subject(subject, out)
+    for group, features in subject.supernodes.items():
+        print(
+            f"{group}: {' '.join(f'{layer}/{index}' for layer, index in features) or 'no selective feature'}"
+        )
+    print(
+        f"Test them with: {shlex.join(['circuit-claims', 'verify', '--study', arguments.study, '--subject', str(out)])}"
+    )
+
+
+def train(arguments: Namespace) -> None:
+    from circuit_claims.record.store import reserve
+
+    if arguments.out.exists() and (arguments.out.is_file() or any(arguments.out.iterdir())):
+        raise ClaimsError(f"--out: {arguments.out} is not empty: name a new folder")
+    reserve(arguments.out, Path.cwd())
+    from circuit_claims.engine.fast import FastEngine
+    from circuit_claims.tools.training import train as training
+
+    engine, given = FastEngine(_subject(arguments), arguments.device), vars(arguments)
+    settings = training.Settings(
+        **{f.name: given[f.name] for f in fields(training.Settings) if given[f.name] is not None}
+    )
+    shown = {
+        "model": engine.subject.model,
+        "out": arguments.out,
+        "text": arguments.text,
+        "dtype": engine.subject.dtype,
+    }
+    shown |= {"layers": ",".join(map(str, arguments.layers or [])) or None} | asdict(settings)
+    words = [f"--{key}={shareable(str(value))}" for key, value in shown.items() if value is not None]
+    command = shlex.join(["circuit-claims", "train", *words])
+    print(training.train(engine, arguments.out, arguments.layers, arguments.text, settings, command))
+
+
+def graph(arguments: Namespace) -> None:
+    study = load_study(arguments.study)
+    member = arguments.member or study.headline or next(iter(study.members))
+    if member not in study.members:
+        raise ClaimsError(f"--member: {member!r} is not in the study: {suggest(member, study.members)}")
+    subject = _subject(arguments).for_study(study)
+    from circuit_claims.engine.reference import ReferenceEngine
+    from circuit_claims.swap import graph as graphs
+
+    engine = ReferenceEngine(subject, arguments.device)
+    print(graphs.export(graphs.attribute(engine, study, member), engine, study, member, arguments.out))
+
+
+def report(arguments: Namespace) -> None:
+    from circuit_claims.views import report as page
+
+    record, path = read_record(arguments.record), arguments.record
+    out = arguments.out or (path if path.is_dir() else path.parent) / (
+        "report.html" if path.is_dir() or path.stem == "record" else f"{slug(path.stem)}.html"
+    )
+    if out.suffix not in (".html", ".htm"):
+        raise ClaimsError(f"--out: name an .html file, not {out}")
+    figures = page.draw(record)
+    write(out, page.render(record, figures))
+    for name, svg in page.svg_files(record, figures) if arguments.svg else ():
+        write(arguments.svg / name, svg)
+    print(out)
+
+
+def compare(arguments: Namespace) -> int:
+    from circuit_claims.views.compare import compare
+
+    paths = [arguments.record, *arguments.others]
+    lines, flipped = compare([read_record(path) for path in paths], [str(path) for path in paths])
+    print("\n".join(lines))
+    return int(flipped)
+
+
+def cite(arguments: Namespace) -> None:
+    from circuit_claims.views.cite import citation
+
+    print(citation(read_record(arguments.record)))
+
+
+def accept(arguments: Namespace) -> None:
+    from circuit_claims.tools.subject_file import accept
+
+    subject, path = load_subject(arguments.subject)
+    if SUITE.name == "_suite" and path.is_relative_to(SUITE):
+        raise ClaimsError("an installed subject is read-only: copy its file, and pass the copy")
+    changes = accept(read_record(arguments.record), subject, path)
+    print("\n".join(map(printable, changes)) or "The file already agrees with the record.")
