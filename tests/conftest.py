@@ -32,22 +32,10 @@ def _own_folder_and_no_network(tmp_path, monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch):
-    from huggingface_hub import constants, hf_hub_url
-    from huggingface_hub.utils import reset_sessions
+    from tests.kit.hub import online
 
-    from tests.kit.hub import Hub
-
-    with Hub() as server:
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template)
-        assert hf_hub_url("a/b", "c").startswith(server.url)  # before going online
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
-        reset_sessions()
+    with online(monkeypatch) as server:
         yield server
-    reset_sessions()
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,8 @@ def logprob(model, prompt, tokens):
 
 def likeliest(engine, model, prompt, answer):
     return max(
-        logprob(model, engine.vocabulary.prompt(prompt), s) for s in engine.vocabulary.spellings(answer)
+        logprob(model, engine.vocabulary.prompt(prompt), s)
+        for s in engine.vocabulary.spellings(prompt, answer)
     )
 
 

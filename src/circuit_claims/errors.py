@@ -15,3 +15,7 @@ class NotTested(Exception):
 
 class Unavailable(NotTested):
     """The case was not measured and nobody expected it to be, as when a replayed source lacks it."""
+
+
+class Unsupported(ClaimsError):
+    """An optional package is missing, or cannot run this subject. Nothing is wrong with the subject itself."""

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from circuit_claims.engine.reading import Reader
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.checkpoint import Checkpoint, choose_device
 from circuit_claims.models.dictionary import Dictionary, Neurons, Transcoders
+from circuit_claims.models.layouts import TranscoderFiles
 from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Steer
 from circuit_claims.spec.subject import Subject
 
@@ -26,11 +28,13 @@ class Engine(ABC):
     def __init__(self, subject: Subject, device: str | None = None, worker: int = 0) -> None:
         self.device = choose_device(device, worker)
         self.dtype: torch.dtype = getattr(torch, subject.dtype)
-        self.checkpoint = Checkpoint(subject.model, subject.base)
+        self.checkpoint = Checkpoint(subject)
         self.vocabulary = self.checkpoint.vocabulary
         self.dictionary: Dictionary
         if subject.transcoders:
-            self.dictionary = Transcoders(subject.transcoders, self.checkpoint, self.device, self.dtype)
+            self.dictionary = Transcoders(
+                TranscoderFiles(subject.transcoders, subject.k), self.checkpoint, self.device, self.dtype
+            )
         else:
             self.dictionary = Neurons(self.checkpoint, self.device, self.dtype)
         self.use(subject)
@@ -50,7 +54,11 @@ class Engine(ABC):
             raise ClaimsError(f"subject {subject.name}: supernodes: {error}") from None
 
     @abstractmethod
-    def measure(self, requests: Sequence[Request]) -> Sequence[Measurement | None]: ...
+    def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> Sequence[Measurement | None]:
+        """`among` are further answers that a prediction may be. They are recognised, but not scored."""
+
+    def reader(self, among: Sequence[str] = ()) -> Reader:
+        return Reader(self.vocabulary, self.subject.read == "token", among)
 
     def load(self) -> None:  # noqa: B027
         """Loads whatever does not depend on the requests."""
@@ -61,7 +69,7 @@ class Engine(ABC):
         for request in requests:
             self.vocabulary.prompt(request.prompt)
             for answer in request.answers:
-                self.vocabulary.spellings(answer)
+                self.vocabulary.spellings(request.prompt, answer)
             for part in (*request.edits, *request.watch):
                 features.update([(part.layer, 0)] if isinstance(part, Steer) else part.features)
         self.dictionary.check(sorted(features))
@@ -84,8 +92,8 @@ class Engine(ABC):
         prompts, answers = setup.setdefault("prompt_tokens", {}), setup.setdefault("answer_tokens", {})
         for prompt in dict.fromkeys(request.prompt for request in requests):
             prompts[prompt] = list(self.vocabulary.prompt(prompt))
-        for answer in dict.fromkeys(answer for request in requests for answer in request.answers):
-            answers[answer] = [list(tokens) for tokens in self.vocabulary.spellings(answer)]
+        for answer, prompt in {a: request.prompt for request in requests for a in request.answers}.items():
+            answers[answer] = [list(tokens) for tokens in self.vocabulary.spellings(prompt, answer)]
 
     def assignments(self, request: Request) -> dict[tuple[int, Feature], Assignment]:
         """By position and feature. Where edits overlap the later one wins, as in circuit-tracer."""

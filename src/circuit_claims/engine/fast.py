@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from jaxtyping import Float
@@ -11,7 +11,7 @@ from torch import Tensor
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.network import Hooks, Network
-from circuit_claims.engine.reading import Reading, finite, read
+from circuit_claims.engine.reading import Reader, finite
 from circuit_claims.engine.tree import ATTENTION, Round, Tree
 from circuit_claims.models.checkpoint import is_out_of_memory
 from circuit_claims.models.dictionary import Transcoders
@@ -46,12 +46,14 @@ class FastEngine(Engine):
         passing = 4 * config.intermediate_size + 16 * config.hidden_size
         return min(16384, max(1, budget // ((kept + passing) * self.dtype.itemsize)))
 
-    def measure(self, requests: Sequence[Request]) -> list[Measurement]:
-        return self._each(requests, self._measure)
+    def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement]:
+        reader = self.reader(among)
+        return self._each(requests, lambda some: self._measure(some, reader))
 
     def margins(self, requests: Sequence[Request]) -> list[dict[str, float]]:
         """Each answer's margin alone, for a search: half the work, since no prediction is followed."""
-        return self._each(requests, lambda some: self._read(Batch(self, self.network, some), True))
+        reader = self.reader()
+        return self._each(requests, lambda some: reader.read(some, Batch(self, self.network, some).ask, True))
 
     def watched(self, requests: Sequence[Request]) -> list[dict[str, tuple[float, ...]]]:
         """The watched activations alone, for a search: one pass over the prompts."""
@@ -71,13 +73,9 @@ class FastEngine(Engine):
         results = dict(zip(order, (result for batch in batches for result in batch), strict=True))
         return [results[i] for i in range(len(requests))]
 
-    def _read(self, batch: Batch, margins_only: bool = False) -> list[dict[str, Any]]:
-        one_token = self.subject.read == "token"
-        return read([Reading(r, self.vocabulary, one_token, margins_only) for r in batch.requests], batch.ask)
-
-    def _measure(self, requests: Sequence[Request]) -> list[Measurement]:
+    def _measure(self, requests: Sequence[Request], reader: Reader) -> list[Measurement]:
         batch = Batch(self, self.network, requests)
-        parts = zip(requests, self._read(batch), batch.activations(), strict=True)
+        parts = zip(requests, reader.read(requests, batch.ask), batch.activations(), strict=True)
         return [request.answered(**result, activations=activations) for request, result, activations in parts]
 
     def _cost(self, request: Request) -> tuple[list[Tokens], int]:

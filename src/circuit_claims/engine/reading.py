@@ -111,6 +111,21 @@ def short(number: float) -> float:
     return float(f"{number:.7g}") + 0.0
 
 
+class Reader:
+    """Reads requests' results. All that it reads share one list of recognised answers, `among`."""
+
+    def __init__(self, vocabulary: Vocabulary, one_token: bool, among: Sequence[str] = ()) -> None:
+        self.vocabulary, self.one_token, self.among = vocabulary, one_token, among
+
+    def read(
+        self,
+        requests: Sequence[Request],
+        ask: Callable[[list[Query]], Sequence[Step]],
+        margins_only: bool = False,
+    ) -> list[dict[str, Any]]:
+        return read([Reading(r, self.vocabulary, self.one_token, margins_only) for r in requests], ask)
+
+
 class Reading:
     """One request's results. `attempt` returns them, or lists in `needs` the distributions still missing."""
 
@@ -119,7 +134,7 @@ class Reading:
     ) -> None:
         self.margins_only = margins_only
         self.request, self.text = request, vocabulary.text
-        self.spellings = {answer: vocabulary.spellings(answer) for answer in request.answers}
+        self.spellings = {answer: vocabulary.spellings(request.prompt, answer) for answer in request.answers}
         single: dict[str, tuple[Tokens, ...]] = {
             a: tuple(s for s in spellings if len(s) == 1) for a, spellings in self.spellings.items()
         }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from circuit_claims.engine.base import Engine
-from circuit_claims.engine.reading import Query, Reading, Step, finite, read, short, summarise
+from circuit_claims.engine.reading import Query, Reader, Step, finite, short, summarise
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.models.tokens import Tokens
@@ -60,18 +60,18 @@ class ReferenceEngine(Engine):
         model.tokenizer.model_input_names = ["input_ids", "attention_mask"]
         return model
 
-    def measure(self, requests: Sequence[Request]) -> list[Measurement | None]:
+    def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement | None]:
         """None for a request with a `Steer`, which is no feature edit."""
         self.check(requests)
         parts = (part for r in requests for part in (*r.edits, *r.watch) if not isinstance(part, Steer))
         self.covering({layer for part in parts for layer, _ in part.features})
         clean: dict[str, Tensor] = {}
-        measurements = []
+        measurements, reader = [], self.reader(among)
         with progress("measuring with circuit-tracer", len(requests)) as bar, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for request in requests:
                 steered = any(isinstance(edit, Steer) for edit in request.edits)
-                measurements.append(None if steered else self._measure(request, clean))
+                measurements.append(None if steered else self._measure(request, clean, reader))
                 bar.update()
         return measurements
 
@@ -90,7 +90,7 @@ class ReferenceEngine(Engine):
             clean[prompt] = self.model.get_activations(self.tokens(prompt))[1]
         return clean[prompt]
 
-    def _measure(self, request: Request, clean: dict[str, Tensor]) -> Measurement:
+    def _measure(self, request: Request, clean: dict[str, Tensor], reader: Reader) -> Measurement:
         interventions, frozen = self.interventions(request, clean), request.attention == "frozen"
         prompt = self.tokens(request.prompt) if frozen and interventions else self._text(request.prompt)
         logits, activations = self.model.feature_intervention(prompt, interventions, freeze_attention=frozen)
@@ -113,7 +113,7 @@ class ReferenceEngine(Engine):
             ]
             for watch in request.watch
         }
-        [result] = read([Reading(request, self.vocabulary, self.subject.read == "token")], ask)
+        [result] = reader.read([request], ask)
         return request.answered(**result, activations=watched)
 
     def greedy(self, prompt: str, new_tokens: int) -> dict[str, Any]:

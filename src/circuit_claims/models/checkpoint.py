@@ -14,6 +14,7 @@ from circuit_claims.files import explained, read_text
 from circuit_claims.models.architectures import architecture_of
 from circuit_claims.models.hub import Missing, Repository
 from circuit_claims.models.tokens import Vocabulary
+from circuit_claims.spec.subject import Subject
 
 MAX_PROMPT = 4096
 
@@ -40,8 +41,9 @@ def is_out_of_memory(error: Exception) -> bool:
 class Checkpoint:
     """Opening one reads only its small files, so that mistakes surface before the weights download."""
 
-    def __init__(self, reference: str, base: str | None = None) -> None:
-        self.repository = Repository(reference)
+    def __init__(self, subject: Subject) -> None:
+        base = subject.base
+        self.repository = Repository(subject.model)
         self.name = self.repository.name
         config_file = self.repository.file("config.json")
         self.folder = config_file.parent

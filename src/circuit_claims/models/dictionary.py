@@ -99,8 +99,10 @@ class Neurons(Dictionary):
 
 
 class Transcoders(Dictionary):
-    def __init__(self, reference: str, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype):
-        self.files = TranscoderFiles(reference)
+    def __init__(
+        self, files: TranscoderFiles, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+    ):
+        self.files = files
         config, depth = self.files.config, checkpoint.config.num_hidden_layers
         hooks = config.feature_input_hook, config.feature_output_hook
         super().__init__(checkpoint, device, dtype, self.files.name, *hooks, config.layers or range(depth))

@@ -53,7 +53,7 @@ class Config(BaseModel):
 class TranscoderFiles:
     """Fetches a layer's file when one of its tensors is first read."""
 
-    def __init__(self, reference: str) -> None:
+    def __init__(self, reference: str, k: int | None = None) -> None:
         self.repository = Repository(ALIASES.get(reference, reference))
         self.name = self.repository.name
         self._elsewhere: dict[str, Repository] = {}

@@ -44,7 +44,7 @@ class Vocabulary:
             self.prompts[text] = (self.bos, *ids)
         return self.prompts[text]
 
-    def spellings(self, answer: str) -> tuple[Tokens, ...]:
+    def spellings(self, prompt: str, answer: str) -> tuple[Tokens, ...]:
         """The answer's tokens without and with a leading space."""
         if answer not in self.answers:
             spellings = dict.fromkeys(self.encode(space + answer) for space in ("", " "))

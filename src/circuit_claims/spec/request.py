@@ -107,6 +107,8 @@ class Measurement(Setting):
     margins: Mapping[str, float | None]
     """Each answer's smallest lead in log-probability, along the tokens of that spelling."""
     activations: Mapping[str, tuple[float, ...]]
+    idle_edits: tuple[int, ...] = ()
+    """The places in `edits` of those known to have changed nothing, as when a zero is scaled."""
 
 
 class Source(Protocol):

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, StrictInt, model_validator
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import SUITE, Name, Typed, find, read_toml, suggest
@@ -47,6 +47,10 @@ class Subject(ForStudy):
     """With none, the features are the MLP's own neurons."""
     features_of: Name | None = None
     """The dictionary to which the feature ids belong. `discover` writes it, and any other is refused."""
+    k: PositiveInt | None = None
+    """How many features of a TopK dictionary are active at a time, where its own config does not say."""
+    bos: bool | None = None
+    """Whether prompts start with a BOS token. By default they do wherever circuit-tracer adds one."""
     dtype: Dtype = "float32"
     read: Literal["whole", "token"] = "whole"
     """With `token`, answers that are all single tokens are read from one token, as the post does."""
