@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Protocol, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, field_validator, model_validator
 
 from circuit_claims.files import Frozen
 
@@ -77,10 +77,43 @@ class Setting(Frozen):
         return self.member, self.condition, self.prompt, self.edits, self.attention, self.watch
 
 
+def _answer(answer: str) -> str:
+    text = answer.removeprefix(" ")
+    if not text.strip():
+        raise ValueError(f"the answer {answer!r} is blank: give the text that the model should produce")
+    if text != text.strip() or "\n" in text:
+        raise ValueError(
+            f"the answer {answer!r} has stray white space: write {' '.join(text.split())!r}, "
+            "or put one space before it to ask for exactly that spelling"
+        )
+    return answer
+
+
 class Request(Setting):
-    answers: tuple[Annotated[str, Field(pattern=r"^\S(.*\S)?$")], ...] = ()
-    """Each is scored whole, with and without a leading space."""
+    answers: tuple[Annotated[str, AfterValidator(_answer)], ...] = ()
+    """Each is scored whole, with and without a leading space. One that has the space is scored only so."""
     top: int = Field(5, ge=1, le=1000)
+
+    @field_validator("edits", mode="before")
+    @classmethod
+    def _only_edits(cls, edits: object) -> object:
+        if isinstance(edits, Edit | Steer):
+            raise ValueError("write a list of edits, in square brackets")
+        for edit in edits if isinstance(edits, list | tuple) else ():
+            if not isinstance(edit, Edit | Steer | Mapping):
+                raise ValueError(f"each edit must be an Edit or a Steer, and one is a {type(edit).__name__}")
+        return edits
+
+    @field_validator("watch")
+    @classmethod
+    def _one_watch_a_name(cls, watches: tuple[Watch, ...]) -> tuple[Watch, ...]:
+        """Activations are reported by name, so the second would hide the first."""
+        by_name: dict[str, Watch] = {}
+        for watch in watches:
+            first = by_name.setdefault(watch.name, watch)
+            if first is not watch and first != watch:
+                raise ValueError(f"two different watches are named {watch.name!r}: give each its own name")
+        return watches
 
     def answered(self, **results: Any) -> "Measurement":
         return Measurement(**{name: getattr(self, name) for name in Setting.model_fields}, **results)
