@@ -2,14 +2,18 @@
 
 import math
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from circuit_claims import Edit, Request, Watch
+from circuit_claims.extras import installed
 from tests.kit.tiny import FEATURES, LAYERS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+needs_circuit_tracer = pytest.mark.skipif(not installed("circuit-tracer"), reason="needs circuit-tracer")
 
 EVERY_FEATURE = [(layer, i) for layer in range(LAYERS) for i in range(FEATURES)]
 prompts = st.tuples(

@@ -1,10 +1,12 @@
 """What both engines share: a subject's checked files, and requests resolved to token positions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
 from circuit_claims.engine.reading import Reader
 from circuit_claims.errors import ClaimsError
@@ -20,6 +22,13 @@ class Assignment(NamedTuple):
 
     factor: float
     source: tuple[str, int] | None
+    edit: int
+    """The place, in the request's edits, of the one that asks for this."""
+
+
+def differs(value: Float[Tensor, "*n"], other: Float[Tensor, "*n"]) -> Bool[Tensor, "*n"]:
+    """By more than the seven digits in which an activation is reported, and may be given back as a value."""
+    return (value - other).abs() > 1e-6 * other.abs()
 
 
 class Engine(ABC):
@@ -57,6 +66,20 @@ class Engine(ABC):
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> Sequence[Measurement | None]:
         """`among` are further answers that a prediction may be. They are recognised, but not scored."""
 
+    def thresholds(self, prompt: str, features: Sequence[Feature]) -> list[float]:
+        """The pre-activation at which each feature starts to fire, at the prompt's last token."""
+        self.dictionary.check(features)
+        layers = {layer for layer, _ in features}
+        if features and (k := self.dictionary.k):
+            preactivations = self._preactivations(prompt, layers)
+            return [float(preactivations[layer].topk(k).values[-1]) for layer, _ in features]
+        fixed = {layer: self.dictionary.threshold(layer) for layer in layers}
+        return [0.0 if (known := fixed[layer]) is None else float(known[index]) for layer, index in features]
+
+    @abstractmethod
+    def _preactivations(self, prompt: str, layers: Collection[int]) -> dict[int, Float[Tensor, " feature"]]:
+        """Of every feature of each layer, at the prompt's last token."""
+
     def reader(self, among: Sequence[str] = ()) -> Reader:
         return Reader(self.vocabulary, self.subject.read == "token", among)
 
@@ -71,8 +94,18 @@ class Engine(ABC):
             for answer in request.answers:
                 self.vocabulary.spellings(request.prompt, answer)
             for part in (*request.edits, *request.watch):
-                features.update([(part.layer, 0)] if isinstance(part, Steer) else part.features)
+                if isinstance(part, Steer):
+                    self._check_steer(part)
+                else:
+                    features.update(part.features)
         self.dictionary.check(sorted(features))
+
+    def _check_steer(self, steer: Steer) -> None:
+        depth = self.checkpoint.config.num_hidden_layers
+        if steer.layer >= depth:
+            raise ClaimsError(
+                f"Steer: {self.checkpoint.name} has no layer {steer.layer}: use 0 to {depth - 1}"
+            )
 
     def describe(self, setup: dict[str, Any], requests: Sequence[Request]) -> None:
         """Brings a run's provenance up to date with these measured requests."""
@@ -98,16 +131,17 @@ class Engine(ABC):
     def assignments(self, request: Request) -> dict[tuple[int, Feature], Assignment]:
         """By position and feature. Where edits overlap the later one wins, as in circuit-tracer."""
         assigned = {}
-        for edit in request.edits:
+        for place, edit in enumerate(request.edits):
             if not isinstance(edit, Edit):
                 continue
             positions = self.vocabulary.positions(request.prompt, edit.position)
             if edit.scale is None:
-                values = [Assignment(edit.value or 0.0, None)]
+                values = [Assignment(edit.value or 0.0, None, place)]
             else:
                 donor = request.prompt if edit.donor is None else edit.donor
                 where = edit.position if edit.donor_position is None else edit.donor_position
-                values = [Assignment(edit.scale, (donor, p)) for p in self.vocabulary.positions(donor, where)]
+                sources = self.vocabulary.positions(donor, where)
+                values = [Assignment(edit.scale, (donor, source), place) for source in sources]
             if len(values) not in (1, len(positions)):
                 raise ClaimsError(
                     f"an edit of {len(positions)} positions in {request.prompt!r} reads {len(values)} "

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuit_claims.engine.base import Engine
+from circuit_claims.engine.base import Engine, differs
 from circuit_claims.engine.network import Hooks, Network
 from circuit_claims.engine.reading import Query, Step, finite, short, summarise
 from circuit_claims.engine.tree import Round, Tree
@@ -29,6 +29,7 @@ class _Work:
 
     columns: dict[int, int] = field(default_factory=dict)
     sets: list[tuple[int, int, int, float]] = field(default_factory=list)  # node, column, source, factor
+    setters: list[tuple[int, int]] = field(default_factory=list)  # request, place in its edits
     steers: list[tuple[int, Steer]] = field(default_factory=list)
     reads: list[tuple[int, int, int]] = field(default_factory=list)  # node, column, place in the output
 
@@ -43,7 +44,9 @@ class Batch:
         self._paths: dict[str, list[int]] = {}
         self._work: dict[int, _Work] = defaultdict(_Work)
         self._reads = 0
-        self._ends = [self._plan(request) for request in requests]
+        self._ends = [self._plan(index, request) for index, request in enumerate(requests)]
+        self._moved: dict[int, Tensor] = {}
+        self._vectors: dict[Steer, Tensor] = {}
         self._joins = set(self.tree.join)
         self._top = max(request.top for request in requests)
         self._watched = torch.zeros(self._reads, device=engine.device)
@@ -55,7 +58,7 @@ class Batch:
             self._paths[prompt] = self.tree.path(self.engine.vocabulary.prompt(prompt))
         return self._paths[prompt]
 
-    def _plan(self, request: Request) -> int:
+    def _plan(self, index: int, request: Request) -> int:
         """Adds a request's nodes and work, and returns its last node."""
         nodes = list(self._clean(request.prompt))
         assigned = self.engine.assignments(request)
@@ -68,9 +71,10 @@ class Batch:
             join = min(join, first_layer.get(position, join))
             parent = nodes[position - 1] if position else -1
             nodes[position] = self.tree.edited(nodes[position], parent, join, request.attention == "frozen")
-        for (position, (layer, feature)), (factor, source) in assigned.items():
+        for (position, (layer, feature)), (factor, source, place) in assigned.items():
             work, origin = self._work[layer], self._clean(source[0])[source[1]] if source else -1
             work.sets.append((nodes[position], work.column(feature), origin, factor))
+            work.setters.append((index, place))
         for steer in steers:
             for prompt in steer.toward + steer.away:
                 self._clean(prompt)
@@ -115,6 +119,7 @@ class Batch:
             delta[rows] += amounts @ W_dec[:, layer - start]
         if work and work.steers:
             vectors = {steer: self._direction(steer, output) for steer in {s for _, s in work.steers}}
+            self._vectors |= vectors
             rows = self._round.rows([node for node, _ in work.steers])
             delta.index_add_(0, rows, torch.stack([vectors[steer] for _, steer in work.steers]))
         return delta
@@ -137,6 +142,8 @@ class Batch:
             amounts = activations.new_zeros(len(edited), len(features))
             amounts[which, columns] = values - activations[row[nodes], columns]
             W_dec = dictionary.decoder(self.network.decoder, layer, features)
+            writes = W_dec.flatten(1).any(1)
+            self._moved[layer] = differs(values, activations[row[nodes], columns]) & writes[columns]
             self._writes.append((layer, self._round.rows(list(edited)), amounts, W_dec))
 
     def _columns(self, entries: Sequence[tuple[Any, ...]]) -> list[Tensor]:
@@ -151,6 +158,25 @@ class Batch:
         if steer.norm is not None:
             vector = torch.nn.functional.normalize(vector, dim=0) * steer.norm
         return (vector * steer.scale).to(output.dtype)
+
+    def idle_edits(self) -> list[tuple[int, ...]]:
+        """For each request, once its prompt has run."""
+        busy = {
+            setter
+            for layer, moved in self._moved.items()
+            for setter, did in zip(self._work[layer].setters, moved.tolist(), strict=True)
+            if did
+        }
+        steers = torch.stack([*self._vectors.values()]).any(1).tolist() if self._vectors else []
+        pushing = {steer for steer, pushes in zip(self._vectors, steers, strict=True) if pushes}
+        return [
+            tuple(
+                place
+                for place, edit in enumerate(request.edits)
+                if not (edit in pushing if isinstance(edit, Steer) else (index, place) in busy)
+            )
+            for index, request in enumerate(self.requests)
+        ]
 
     def activations(self) -> list[dict[str, tuple[float, ...]]]:
         """For each request, once its prompt has run."""

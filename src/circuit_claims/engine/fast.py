@@ -75,8 +75,13 @@ class FastEngine(Engine):
 
     def _measure(self, requests: Sequence[Request], reader: Reader) -> list[Measurement]:
         batch = Batch(self, self.network, requests)
-        parts = zip(requests, reader.read(requests, batch.ask), batch.activations(), strict=True)
-        return [request.answered(**result, activations=activations) for request, result, activations in parts]
+        results = reader.read(requests, batch.ask)
+        return [
+            request.answered(**result, activations=activations, idle_edits=idle)
+            for request, result, activations, idle in zip(
+                requests, results, batch.activations(), batch.idle_edits(), strict=True
+            )
+        ]
 
     def _cost(self, request: Request) -> tuple[list[Tokens], int]:
         """The clean sequences that a request needs, and how many edited tokens."""
@@ -123,6 +128,14 @@ class FastEngine(Engine):
         )
         for layer, [inputs] in traced.items():
             yield layer, self.dictionary.encoder(layer)(inputs.to(self.device)).float().cpu()
+
+    def _preactivations(self, prompt: str, layers: Collection[int]) -> dict[int, Float[Tensor, " feature"]]:
+        assert isinstance(self.dictionary, Transcoders)
+        traced = self.trace([self.vocabulary.prompt(prompt)], layers, [self.dictionary.input_hook])
+        return {
+            layer: self.dictionary.preactivations(layer, inputs.to(self.device))[0]
+            for layer, [inputs] in traced.items()
+        }
 
     def directions(self, layer: int, features: Sequence[int]) -> Float[Tensor, "feature d_model"]:
         """What a unit of each feature adds to the residual stream, over all the layers that it writes."""

@@ -1,7 +1,7 @@
 """The same requests through circuit-tracer's nnsight backend, one at a time. The fast engine must equal it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuit_claims.engine.base import Engine
+from circuit_claims.engine.base import Engine, differs
 from circuit_claims.engine.reading import Query, Reader, Step, finite, short, summarise
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.dictionary import Transcoders
@@ -77,7 +77,7 @@ class ReferenceEngine(Engine):
 
     def interventions(self, request: Request, clean: dict[str, Tensor]) -> list[Intervention]:
         interventions = []
-        for (position, (layer, feature)), (factor, source) in self.assignments(request).items():
+        for (position, (layer, feature)), (factor, source, _) in self.assignments(request).items():
             value = factor * self._clean(source[0], clean)[layer, source[1], feature] if source else factor
             interventions.append((layer, position, feature, value))
         return interventions
@@ -114,7 +114,26 @@ class ReferenceEngine(Engine):
             for watch in request.watch
         }
         [result] = reader.read([request], ask)
-        return request.answered(**result, activations=watched)
+        idle = self._idle_edits(request, interventions, activations)
+        return request.answered(**result, activations=watched, idle_edits=idle)
+
+    def _idle_edits(
+        self, request: Request, interventions: list[Intervention], activations: Tensor
+    ) -> tuple[int, ...]:
+        busy = set()
+        for assignment, (layer, position, feature, value) in zip(
+            self.assignments(request).values(), interventions, strict=True
+        ):
+            current = activations[layer, position, feature]
+            moved = differs(torch.as_tensor(value).to(current), current)
+            if moved and self.dictionary.decoder(None, layer, [feature]).any():
+                busy.add(assignment.edit)
+        return tuple(place for place in range(len(request.edits)) if place not in busy)
+
+    def _preactivations(self, prompt: str, layers: Collection[int]) -> dict[int, Tensor]:
+        model = self.covering(set(layers))
+        _, preactivations = model.get_activations(self.tokens(prompt), apply_activation_function=False)
+        return {layer: preactivations[layer, -1] for layer in layers}
 
     def greedy(self, prompt: str, new_tokens: int) -> dict[str, Any]:
         """Options for plain greedy generation, whatever the checkpoint's own generation config says."""

@@ -27,6 +27,8 @@ class Dictionary(ABC):
     input_hook: str
     output_hook: str
     layers: Sequence[int]
+    k: int | None = None
+    """For TopK: how many features of a layer are active at a time."""
 
     @abstractmethod
     def size(self, layer: int) -> int: ...
@@ -44,6 +46,10 @@ class Dictionary(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Tells this dictionary from any other in which the same ids would mean something else."""
+
+    def threshold(self, layer: int) -> Float[Tensor, " feature"] | None:
+        """JumpReLU's, where the features have one."""
+        return None
 
     def identity(self) -> dict[str, object]:
         return {"name": self.name}
@@ -106,6 +112,7 @@ class Transcoders(Dictionary):
         config, depth = self.files.config, checkpoint.config.num_hidden_layers
         hooks = config.feature_input_hook, config.feature_output_hook
         super().__init__(checkpoint, device, dtype, self.files.name, *hooks, config.layers or range(depth))
+        self.k = config.k
         self._sizes: dict[int, int] = {}
         made_for = config.n_layers or len(config.transcoders or ()) or depth
         if made_for != depth:
@@ -162,9 +169,12 @@ class Transcoders(Dictionary):
             raise self._misfit(f"{layer + W_dec.shape[1]} layers")
         return W_dec if self.files.cross_layer else W_dec[:, None]
 
+    def preactivations(self, layer: int, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token feature"]:
+        return torch.nn.functional.linear(x, self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc"))
+
     def headroom(self, layer: int, x: Tensor) -> Float[Tensor, "token feature"]:
         """How far each feature is above the point at which it fires; negative where it is off."""
-        pre = torch.nn.functional.linear(x, self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc"))
+        pre = self.preactivations(layer, x)
         if k := self.files.config.k:
             return pre - pre.topk(k).values[:, -1:]
         return pre if (threshold := self.threshold(layer)) is None else pre - threshold
