@@ -4,11 +4,13 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from circuit_claims.collector import collect_seldom
 from circuit_claims.errors import ClaimsError, NotTested
 from circuit_claims.spec.options import OPTIONS
+from circuit_claims.tools.training.settings import Settings
 
 
 def _positive(text: str) -> int:
@@ -70,13 +72,14 @@ def _parser() -> argparse.ArgumentParser:
         "--text", type=Path, metavar="FILE", help="UTF-8 text (default: a generated corpus about cities)"
     )
     train.add_argument("--layers", type=_layers, help="such as 24-31 (default: the last quarter)")
-    train.add_argument("--features", type=_positive, metavar="N", help="in each layer (default: 896)")
-    train.add_argument("--k", type=_positive, metavar="N", help="features active at a time (default: 12)")
-    train.add_argument(
-        "--samples", type=_positive, metavar="N", help="tokens to train on, at most (default: 60000)"
-    )
-    train.add_argument("--epochs", type=_positive, metavar="N", help="default: 16")
-    train.add_argument("--seed", type=int, help="default: 0")
+    for setting in fields(Settings):
+        train.add_argument(
+            f"--{setting.name}",
+            type=int if setting.name == "seed" else _positive,
+            default=setting.default,
+            metavar="N",
+            help=f"{setting.metadata['help']} (default: %(default)s)",
+        )
 
     graph = command("graph", "write circuit-tracer's attribution graph for one member", "device", "dtype")
     graph.add_argument("--study", default="currency", metavar="S", help="default: currency")

@@ -6,11 +6,13 @@ from dataclasses import asdict, fields
 from pathlib import Path
 
 from circuit_claims.errors import ClaimsError
+from circuit_claims.extras import require_extra
 from circuit_claims.files import SUITE, explained, slug, suggest, write
 from circuit_claims.record.schema import read_record
 from circuit_claims.spec.options import OPTIONS
 from circuit_claims.spec.subject import Subject, load_subject, locate, shareable
 from circuit_claims.swap.study import load_study
+from circuit_claims.tools.training.settings import Settings
 from circuit_claims.views.words import printable
 
 
@@ -91,16 +93,15 @@ def discover(arguments: Namespace) -> None:
 def train(arguments: Namespace) -> None:
     from circuit_claims.record.store import reserve
 
+    require_extra("train", "`train`")
+    settings = Settings(**{setting.name: getattr(arguments, setting.name) for setting in fields(Settings)})
     if arguments.out.exists() and (arguments.out.is_file() or any(arguments.out.iterdir())):
         raise ClaimsError(f"--out: {arguments.out} is not empty: name a new folder")
     reserve(arguments.out, Path.cwd())
     from circuit_claims.engine.fast import FastEngine
     from circuit_claims.tools.training import train as training
 
-    engine, given = FastEngine(_subject(arguments), arguments.device), vars(arguments)
-    settings = training.Settings(
-        **{f.name: given[f.name] for f in fields(training.Settings) if given[f.name] is not None}
-    )
+    engine = FastEngine(_subject(arguments), arguments.device)
     shown = {
         "model": engine.subject.model,
         "out": arguments.out,
