@@ -1,119 +1,113 @@
-"""circuit-tracer's attribution graph for a member's prompt: as viewer JSON, and boiled down for the report."""
+"""circuit-tracer's attribution graph for a member's prompt, and the few shares of it that the report draws."""
 
-import json
-import tempfile
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuit_claims.engine.reference import ReferenceEngine
 from circuit_claims.errors import NotTested
-from circuit_claims.files import slug, write
-from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.swap.study import Study, fill
+
+if TYPE_CHECKING:
+    from circuit_tracer.graph import Graph
 
 MAX_FEATURES = 4096
 _BATCH = 64
+_EMBEDDING = -1
+"""The layer under which embeddings are counted."""
 
 
-def attribute(engine: ReferenceEngine, study: Study, member: str) -> Any:
-    from circuit_tracer import attribute
+@dataclass(frozen=True)
+class _Sources:
+    """The nodes that edges leave, in the graph's order: features, each layer's error terms, then embeddings."""
+
+    layer: Int[Tensor, " source"]
+    position: Int[Tensor, " source"]
+    index: Int[Tensor, " source"]
+    """A feature's index in its layer, and -1 for any other node."""
+
+    @classmethod
+    def of(cls, graph: "Graph") -> Self:
+        layer, position, index = graph.active_features[graph.selected_features].cpu().T
+        # There is an error term for each layer and position, and an embedding for each position.
+        other_layers = torch.tensor([*range(graph.cfg.n_layers), _EMBEDDING])
+        other_layer, other_position = torch.cartesian_prod(other_layers, torch.arange(graph.n_pos)).T
+        return cls(
+            layer=torch.cat([layer, other_layer]),
+            position=torch.cat([position, other_position]),
+            index=torch.cat([index, torch.full_like(other_layer, -1)]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.layer)
+
+    @property
+    def is_feature(self) -> Bool[Tensor, " source"]:
+        return self.index >= 0
+
+
+def attribute(engine: ReferenceEngine, study: Study, member: str) -> "Graph":
+    import circuit_tracer
 
     model = engine.covering(set(engine.dictionary.layers))
-    return attribute(
-        engine.tokens(study.prompt(member)), model, batch_size=_BATCH, max_feature_nodes=MAX_FEATURES
-    )
+    tokens = engine.tokens(study.prompt(member))
+    return circuit_tracer.attribute(tokens, model, batch_size=_BATCH, max_feature_nodes=MAX_FEATURES)
 
 
-def _member_positions(engine: ReferenceEngine, study: Study, member: str) -> Tensor:
-    """The tokens that overlap the member's text."""
-    prompt, start = study.prompt(member), fill(study.template, "\0").index("\0")
-    offsets = engine.vocabulary.tokenizer.backend_tokenizer.encode(prompt, add_special_tokens=False).offsets
-    shift = len(engine.vocabulary.prompt(prompt)) - len(offsets)
-    return torch.tensor(
-        [i + shift for i, (a, b) in enumerate(offsets) if a < start + len(member) and b > start]
-    )
-
-
-def summarise(graph: Any, engine: ReferenceEngine, study: Study, member: str) -> dict[str, Any]:
-    """Shares are of summed absolute edge weight, and keep their sign."""
+def summarise(graph: "Graph", engine: ReferenceEngine, study: Study, member: str) -> dict[str, Any]:
+    """As the record stores it. Shares are of summed absolute edge weight, and keep their sign."""
     own = study.members[member]
     token = engine.vocabulary.text((int(graph.logit_token_ids[0]),))
     if not token.strip() or not study.groups[own].answer.startswith(token.strip()):
         raise NotTested(f"the top token, {token!r}, does not begin the answer")
-    features = graph.active_features[graph.selected_features].cpu()
-    n_layers, n_pos, n = graph.cfg.n_layers, graph.n_pos, len(features)
-    # Sources, in the graph's order: features, an error term for each layer and position, then embeddings.
-    layer = torch.cat(
-        [features[:, 0], torch.arange(n_layers).repeat_interleave(n_pos), torch.full((n_pos,), -1)]
-    )
-    position = torch.cat([features[:, 1], torch.arange(n_pos).repeat(n_layers + 1)])
-    edges = graph.adjacency_matrix.float().cpu()[:, : len(layer)]
-    is_feature, at_last = torch.arange(len(layer)) < n, position == n_pos - 1
-    in_supernode = torch.zeros_like(is_feature)
-    in_supernode[:n] = torch.tensor(
-        [(at, i) in engine.subject.supernode(own) for at, _, i in features.tolist()]
-    )
-    in_supernode &= at_last
-    covered = torch.isin(layer, torch.tensor(list(engine.dictionary.layers)))
-    at_member = torch.isin(position, _member_positions(engine, study, member))
 
-    def share(part: Tensor, whole: Tensor) -> float:
-        return round(float(part.sum() / whole.abs().sum().clamp(min=1e-30)), 4)
-
-    into_answer, into_supernode = edges[len(layer)], edges[: len(layer)][in_supernode].sum(0)
-    readers = is_feature & at_last
-    carried = edges[: len(layer)][readers][:, at_member].abs()
-    sources = {
+    sources, layers = _Sources.of(graph), engine.dictionary.layers
+    at_member = torch.isin(sources.position, _member_positions(engine, study, member))
+    is_reader = sources.is_feature & (sources.position == graph.n_pos - 1)
+    supernode = set(engine.subject.supernode(own))
+    features = zip(sources.layer.tolist(), sources.index.tolist(), strict=True)
+    in_supernode = is_reader & torch.tensor([feature in supernode for feature in features])
+    has_transcoder = torch.isin(sources.layer, torch.tensor(list(layers)))
+    kinds = {
         "supernode": in_supernode,
-        "other features": is_feature & ~in_supernode,
-        "error terms": ~is_feature & covered,
-        "MLPs with no transcoder": ~covered & (layer >= 0),
-        "embeddings": layer < 0,
+        "other features": sources.is_feature & ~in_supernode,
+        "error terms": ~sources.is_feature & has_transcoder,
+        "MLPs with no transcoder": ~has_transcoder & (sources.layer != _EMBEDDING),
+        "embeddings": sources.layer == _EMBEDDING,
     }
+
+    # A row holds the edges into one node. The top logit's row follows those of the sources.
+    edges = graph.adjacency_matrix.float().cpu()[:, : len(sources)]
+    between_sources, into_answer = edges[: len(sources)], edges[len(sources)]
+    into_supernode = between_sources[in_supernode].sum(0)
+    carried = between_sources[is_reader][:, at_member].abs()  # from the member to the last token's features
+    from_layer, to_layer = sources.layer[at_member], sources.layer[is_reader]
     return {
         "member": member,
         "token": token,
-        "answer_from": {name: share(into_answer[mask], into_answer) for name, mask in sources.items()},
-        "supernode_from_member": share(into_supernode[at_member], into_supernode),
+        "answer_from": {kind: _share(into_answer[mask], into_answer) for kind, mask in kinds.items()},
+        "supernode_from_member": _share(into_supernode[at_member], into_supernode),
         "read_at": {
-            str(at): share(carried[:, layer[at_member] == at], carried) for at in range(-1, n_layers)
+            str(layer): _share(carried[:, from_layer == layer], carried)
+            for layer in range(_EMBEDDING, graph.cfg.n_layers)
         },
-        "arrives_at": {
-            str(at): share(carried[layer[readers] == at], carried) for at in engine.dictionary.layers
-        },
+        "arrives_at": {str(layer): _share(carried[to_layer == layer], carried) for layer in layers},
     }
 
 
-def export(graph: Any, engine: ReferenceEngine, study: Study, member: str, folder: Path) -> Path:
-    """The pruned graph, with the supernodes that survive pinned, in a folder that the viewer can serve."""
-    from circuit_tracer.utils.create_graph_files import create_graph_files
+def _member_positions(engine: ReferenceEngine, study: Study, member: str) -> Int[Tensor, " position"]:
+    """The tokens that overlap the member's text."""
+    prompt = study.prompt(member)
+    start = fill(study.template, "\0").index("\0")
+    end = start + len(member)
+    spans = engine.vocabulary.tokenizer.backend_tokenizer.encode(prompt, add_special_tokens=False).offsets
+    added_in_front = len(engine.vocabulary.prompt(prompt)) - len(spans)
+    overlapping = [i for i, (first, past) in enumerate(spans) if first < end and past > start]
+    return torch.tensor(overlapping) + added_in_front
 
-    assert isinstance(engine.dictionary, Transcoders)
-    name = slug(f"{engine.subject.name}-{study.name}-{member}")
-    with tempfile.TemporaryDirectory() as scratch:
-        create_graph_files(graph, name, scratch, engine.dictionary.name)
-        pruned = json.loads(Path(scratch, f"{name}.json").read_bytes())
-    kept = {node["node_id"] for node in pruned["nodes"] if "transcoder" in node["feature_type"]}
-    supernodes = [
-        [group, *ids]
-        for group, features in engine.subject.supernodes.items()
-        if (ids := [id for layer, i in features if (id := f"{layer}_{i}_{graph.n_pos - 1}") in kept])
-    ]
-    answer = [node["node_id"] for node in pruned["nodes"] if node["is_target_logit"]]
-    pruned["qParams"] |= {
-        "pinnedIds": answer + [id for _, *ids in supernodes for id in ids],
-        "supernodes": supernodes,
-    }
-    if engine.subject.on_neuronpedia:  # it takes `scan` for its own id of the model
-        details = {"neuronpedia_source_set": "gemmascope-transcoder-16k"}
-        pruned["metadata"] |= {"scan": "gemma-2-2b", "feature_details": details}
-    write(folder / f"{name}.json", json.dumps(pruned))
-    listed = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
-    index = [
-        each["metadata"] for each in listed if isinstance(each, dict) and {"metadata", "nodes"} <= each.keys()
-    ]
-    write(folder / "graph-metadata.json", json.dumps({"graphs": index}))
-    return folder / f"{name}.json"
+
+def _share(part: Tensor, whole: Tensor) -> float:
+    return round(float(part.sum() / whole.abs().sum().clamp(min=1e-30)), 4)

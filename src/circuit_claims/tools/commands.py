@@ -69,9 +69,10 @@ def discover(arguments: Namespace) -> None:
     subject = Subject(name=out.stem, model=source.model, transcoders=source.transcoders, dtype=source.dtype)
     engine = FastEngine(subject, arguments.device)
     if arguments.from_graph:
-        supernodes = read_supernodes(arguments.from_graph, study, engine.checkpoint.config.num_hidden_layers)
-        engine.dictionary.check(f for features in supernodes.values() for f in features)
-        found = {"supernodes": supernodes}
+        picked = read_supernodes(arguments.from_graph, study.groups, engine.dictionary)
+        for line in picked.left_out:
+            print(printable(line))
+        found = {"supernodes": picked.supernodes}
     else:
         found = dict(search.discover(engine, study, search.Settings(arguments.features, arguments.contrasts)))
     pinned = {"model": engine.checkpoint.repository.pinned(), "transcoders": engine.dictionary.pinned()}
@@ -115,16 +116,20 @@ def train(arguments: Namespace) -> None:
 
 
 def graph(arguments: Namespace) -> None:
+    require_extra("circuit-tracer", "`graph`")
     study = load_study(arguments.study)
     member = arguments.member or study.headline or next(iter(study.members))
     if member not in study.members:
         raise ClaimsError(f"--member: {member!r} is not in the study: {suggest(member, study.members)}")
     subject = _subject(arguments).for_study(study)
     from circuit_claims.engine.reference import ReferenceEngine
-    from circuit_claims.swap import graph as graphs
+    from circuit_claims.swap.graph import attribute
+    from circuit_claims.tools.graph_files import export
 
     engine = ReferenceEngine(subject, arguments.device)
-    print(graphs.export(graphs.attribute(engine, study, member), engine, study, member, arguments.out))
+    name, attributed = slug(f"{subject.name}-{study.name}-{member}"), attribute(engine, study, member)
+    written = export(attributed, name, engine.dictionary, subject.supernodes, arguments.out)
+    print(f"For Neuronpedia: {written.for_neuronpedia}\nFor circuit-tracer's viewer: {written.for_viewer}")
 
 
 def report(arguments: Namespace) -> None:
