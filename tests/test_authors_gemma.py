@@ -1,0 +1,71 @@
+"""The mock Gemma gives the author's printed numbers through the real engine, and fails controls of ours."""
+
+import pytest
+
+import circuit_claims
+from circuit_claims import Edit, Watch
+from circuit_claims.extras import installed
+from tests.kit import authors_gemma, gemma
+
+CITIES = authors_gemma.printed()
+DONORS = {row.country: city for city, row in CITIES.items() if row.is_donor}
+SUPERNODES = gemma.SUBJECT.supernodes
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("authors-gemma")
+    authors_gemma.save_authors_gemma(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _served(hub, files):
+    gemma.serve(hub, files)
+
+
+def prompt(city):
+    return f"Paris:EUR :: Tokyo:JPY :: {city}:"
+
+
+def test_every_printed_number_comes_out_in_bfloat16():
+    lab = circuit_claims.load("gemma-2-2b")
+    assert lab.subject.dtype == "bfloat16"
+    for city, row in CITIES.items():
+        [other] = set(SUPERNODES) - {row.country}
+        negation = Edit(features=SUPERNODES[row.country], scale=-2)
+        injection = Edit(features=SUPERNODES[other], scale=2, donor=prompt(DONORS[other]))
+        watch = Watch(name="all", features=list(row.activations))
+        results = {
+            "baseline": lab.run(prompt(city), watch=[watch]),
+            "negated": lab.run(prompt(city), negation),
+            "swap": lab.run(prompt(city), negation, injection),
+        }
+        activations = results["baseline"].measurement.activations["all"]
+        assert list(activations) == pytest.approx(list(row.activations.values()), abs=0.125), city
+        for condition, result in results.items():
+            found = [(token.text.strip(), token.p) for token in result.measurement.top_tokens]
+            for rank, (text, p) in enumerate(row.top[condition]):
+                close = pytest.approx(p or authors_gemma.UNPRINTED_PROBABILITY, rel=0.03)
+                assert found[rank][1] == close, (city, condition)
+                assert (text.strip(), close) in found, (city, condition)  # ties may come in either order
+
+
+def test_the_posts_claims_get_the_authors_verdicts_and_our_controls_fail(verify):
+    done = verify("--subject", "gemma-2-2b", marks="gpu")
+    verdicts = done.verdicts()
+    holding = ["baseline", "fires", "selective", "negation-breaks", "negation-fallback", "negation-spares"]
+    holding += ["headline", "swap-erases", "negation-beats-zeroing", "matches-author"]
+    assert {id: verdicts[id] for id in holding} == dict.fromkeys(holding, "holds")
+    assert [case.holds for case in done.cases("matches-author").values()] == [True] * 12
+    swaps = done.cases("swap")
+    missed = {id for id, case in swaps.items() if not case.holds}
+    assert (len(swaps), missed) == (12, {"London-India", "Bangalore-United Kingdom"})
+    refuted = ["every-donor", "inject-alone", "dose-response", "leave-one-out", "other-attributes"]
+    assert {id: verdicts[id] for id in refuted} == dict.fromkeys(refuted, "refuted")
+
+
+@pytest.mark.skipif(not installed("circuit-tracer"), reason="needs the circuit-tracer extra")
+def test_circuit_tracer_gives_the_same_numbers(verify):
+    done = verify("--subject", "gemma-2-2b", "--reference", "-k", "parity", marks="gpu")
+    assert done.verdicts()["engine-parity"] == "holds"
