@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 from urllib.parse import parse_qs, urlparse
 from zipfile import BadZipFile
 
 import numpy as np
 import torch
 import yaml
-from pydantic import BaseModel, PositiveInt, field_validator
+from pydantic import BaseModel, PositiveInt, ValidationInfo, field_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -19,12 +19,20 @@ from circuit_claims.models.architectures import INPUT_HOOKS, OUTPUT_HOOKS
 from circuit_claims.models.hub import Missing, Repository
 
 ALIASES = {"gemma": "mwhanna/gemma-scope-transcoders", "llama": "mntss/transcoder-Llama-3.2-1B"}
-# Other names that a tensor is stored under, and whether it is then transposed.
-_STORED_AS = {
-    "W_enc": [("w_enc", True)],
-    "W_dec": [("w_dec", False)],
-    "threshold": [("activation_function.threshold", False)],
-    "W_skip": [("affine_skip_connection", True)],
+
+
+class Key(NamedTuple):
+    """How a file stores a tensor."""
+
+    name: str
+    transposed: bool = False
+
+
+_ALSO_STORED_AS = {
+    "W_enc": [Key("w_enc", transposed=True)],
+    "W_dec": [Key("w_dec")],
+    "threshold": [Key("activation_function.threshold")],
+    "W_skip": [Key("affine_skip_connection", transposed=True)],
 }
 
 
@@ -43,11 +51,26 @@ class Config(BaseModel):
 
     @field_validator("feature_input_hook", "feature_output_hook")
     @classmethod
-    def _known_hook(cls, hook: str, info: Any) -> str:
+    def _known_hook(cls, hook: str, info: ValidationInfo) -> str:
         known = INPUT_HOOKS[:-1] if info.field_name == "feature_input_hook" else OUTPUT_HOOKS
         if hook not in known:
             raise ValueError(f"hook {hook!r} is not supported: use one of {', '.join(known)}")
         return hook
+
+
+def _with_k(config: Config, k: int | None) -> Config:
+    """The subject's `k` makes a dictionary TopK, unless its config says otherwise."""
+    if k is None:
+        if config.activation == "topk" and config.k is None:
+            raise ValueError("says `activation: topk` but gives no k: add `k = ...` to the subject file")
+        if config.activation != "topk" and config.k is not None:
+            raise ValueError("gives k, which goes with `activation: topk`")
+        return config
+    if config.activation not in (None, "topk"):
+        raise ValueError(f"says `activation: {config.activation}`, which has no k: delete the subject's")
+    if config.k not in (None, k):
+        raise ValueError(f"says `k: {config.k}`, and the subject {k}: delete the subject's")
+    return config.model_copy(update={"activation": "topk", "k": k})
 
 
 class TranscoderFiles:
@@ -62,19 +85,17 @@ class TranscoderFiles:
                 settings = yaml.safe_load(read_text(self.repository.file("config.yaml")))
             except yaml.YAMLError as error:
                 raise ValueError(" ".join(str(error).split())) from None
-            self.config = Config.model_validate(settings)
-            if (self.config.activation == "topk") != (self.config.k is not None):
-                raise ValueError("`activation: topk` and `k` go together")
+            self.config = _with_k(Config.model_validate(settings), k)
         self.cross_layer = self.config.model_kind == "cross_layer_transcoder"
-        if self.cross_layer and self.config.transcoders:
-            raise ClaimsError(f"{self.name}: cross-layer transcoders must be W_enc_N and W_dec_N files")
+        self.split = self.cross_layer and not self.config.transcoders
+        """Whether the files are W_enc_N and W_dec_N, which circuit-tracer's `load_clt` reads."""
 
     def identity(self) -> dict[str, object]:
         listed = [repository.identity() for repository in self._elsewhere.values()]
         return self.repository.identity() | ({"listed": listed} if listed else {})
 
     def path(self, layer: int, tensor: str = "W_enc") -> Path:
-        if self.cross_layer:
+        if self.split:
             return self.repository.file(f"{'W_dec' if tensor == 'W_dec' else 'W_enc'}_{layer}.safetensors")
         if not self.config.transcoders:
             return self.repository.file(f"layer_{layer}.safetensors")
@@ -88,19 +109,28 @@ class TranscoderFiles:
     def tensor(self, layer: int, name: str, rows: Sequence[int] | None = None) -> Tensor:
         """W_enc [features, d_model], W_dec [features, (layers,) d_model], W_skip [out, in], or a vector."""
         path = self.path(layer, name)
-        keys = (
-            [(f"{name}_{layer}", False)] if self.cross_layer else [(name, False), *_STORED_AS.get(name, [])]
-        )
+        keys = [Key(f"{name}_{layer}")] if self.split else [Key(name), *_ALSO_STORED_AS.get(name, [])]
         try:
             tensor = _read_npz(path, name, rows) if path.suffix == ".npz" else _read(path, keys, rows)
         except (SafetensorError, BadZipFile, OSError, ValueError, IndexError, EOFError) as error:
             raise ClaimsError(f"{self.name}: {path.name} is corrupt ({error}): get it again") from None
         if tensor is None:
             raise Missing(f"{self.name}: {path.name} has no tensor {name}: get it again")
+        if name == "W_dec" and self.config.transcoders and self.cross_layer:
+            tensor = self._from_own_layer(tensor, layer, len(self.config.transcoders))
         # An infinite threshold is a way to switch a feature off.
         if (tensor.isnan() if name == "threshold" else ~tensor.isfinite()).any():
             raise ClaimsError(f"{self.name}: {name} in {path.name} holds NaN or infinity: get it again")
         return tensor
+
+    def _from_own_layer(self, W_dec: Tensor, layer: int, depth: int) -> Tensor:
+        """Gemma Scope 2 stores a cross-layer decoder for every layer, the earlier ones too."""
+        if W_dec.dim() != 3 or W_dec.shape[1] != depth:
+            raise ClaimsError(
+                f"{self.name}: layer {layer}'s decoder has shape {list(W_dec.shape)}, but a cross-layer set of "
+                f"{depth} files needs [features, {depth}, d_model]: check config.yaml's list of transcoders"
+            )
+        return W_dec[:, layer:]
 
     def optional(self, layer: int, name: str) -> Tensor | None:
         self.path(layer, name)
@@ -110,7 +140,7 @@ class TranscoderFiles:
             return None
 
 
-def _read(path: Path, keys: list[tuple[str, bool]], rows: Sequence[int] | None) -> Tensor | None:
+def _read(path: Path, keys: list[Key], rows: Sequence[int] | None) -> Tensor | None:
     with safe_open(path, framework="pt") as file:
         stored = file.keys()
         if "log_thresholds" in stored:
