@@ -5,14 +5,13 @@ Both engines use this, so they differ only in how they compute a distribution.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-import regex
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_claims.engine.boundary import Answers, separator_of
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.tokens import Tokens, Vocabulary
 from circuit_claims.spec.request import Request, Token
@@ -22,30 +21,11 @@ SPARE_TOKENS = 4
 _CACHED = 1 << 20
 """As many log-probabilities as stay in a CPU's cache."""
 
-# What carries an answer on: "Niger|ia", "Guinea|-Bissau", "3|.14", "Mexico| City"; not "INR| Delhi".
-_CARRIES_ON = regex.compile(
-    r"(?:\w|(?<=\w)[-'\u2019](?=\w)|(?<=\d)[.,](?=\d)|(?<=\p{Lu}\p{Ll}+) (?=\p{Lu}))*"
-)
-# The same joints, or half a character, at the end of the text so far.
-_MAY_CARRY_ON = regex.compile(r"(?:(?<=\w)[-'\u2019]|(?<=\d)[.,]|(?<=\p{Lu}\p{Ll}+) )?\ufffd*")
 
-
-@lru_cache(maxsize=1 << 16)
-def cut(text: str, answers: tuple[str, ...]) -> str | None:
-    """The prediction at the start of `text`, or None while more text could change it."""
-    text = text.lstrip(" ")
-    if not text.rstrip("\ufffd") or may_become(text, answers):
-        return None
-    start = max((len(answer) for answer in answers if text.startswith(answer)), default=0)
-    end = _CARRIES_ON.match(text, start).end()  # type: ignore[union-attr]
-    if end == 0:
-        return text.partition(" ")[0]
-    return None if _MAY_CARRY_ON.fullmatch(text, end) else text[:end]
-
-
-def may_become(text: str, answers: tuple[str, ...]) -> bool:
-    text = text.lstrip(" ").rstrip("\ufffd")
-    return any(answer.startswith(text) for answer in answers)
+def cut(text: str, answers: tuple[str, ...], prompt: str = "") -> str | None:
+    """The prediction at the start of `text`, which follows `prompt`, or None while more text could change it."""
+    found = Answers(answers).cut(text, separator_of(prompt))
+    return found.text if found.settled else None
 
 
 class Query(NamedTuple):
@@ -80,6 +60,7 @@ def summarise(logits: Float[Tensor, "query vocab"], queries: Sequence[Query], to
     for some, tokens in zip(logits.split(n), wanted.split(n), strict=True):
         logprobs = some.log_softmax(-1, dtype=torch.float32)
         values, ids = _top(logprobs, k)
+        _settle_ties(logprobs, values, ids)
         parts.append(torch.cat([values, logprobs.gather(1, tokens), ids.float()], 1))
     table = finite(torch.cat(parts).cpu())
     columns = table.split([k, width, k], 1)
@@ -97,6 +78,14 @@ def _top(scores: Tensor, k: int, width: int = 128) -> tuple[Tensor, Tensor]:
     return values, ids.gather(1, where)
 
 
+def _settle_ties(scores: Tensor, values: Tensor, ids: Tensor) -> None:
+    """Puts first in `ids` the lowest of the best, as greedy generation does: topk's choice depends on k."""
+    if (tied := values[:, 0] == values[:, 1]).any():
+        lowest, listed = scores[tied].argmax(-1, keepdim=True), ids[tied]
+        others = torch.where(listed == lowest, listed[:, :1], listed)[:, 1:]
+        ids[tied] = torch.cat([lowest, others], 1)
+
+
 def finite(tensor: Tensor) -> Tensor:
     if not tensor.isfinite().all():
         raise ClaimsError(
@@ -111,11 +100,22 @@ def short(number: float) -> float:
     return float(f"{number:.7g}") + 0.0
 
 
+class Rules(NamedTuple):
+    """How far output is read. They follow from the recognised answers, and not from which are scored."""
+
+    recognised: Answers
+    one_token: bool
+    limit: int
+    """The most tokens in a prediction."""
+
+
 class Reader:
     """Reads requests' results. All that it reads share one list of recognised answers, `among`."""
 
     def __init__(self, vocabulary: Vocabulary, one_token: bool, among: Sequence[str] = ()) -> None:
-        self.vocabulary, self.one_token, self.among = vocabulary, one_token, among
+        self.vocabulary, self._one_token, self._among = vocabulary, one_token, frozenset(among)
+        self._rules: dict[frozenset[str], Rules] = {}
+        self._scored: dict[tuple[str, ...], Answers] = {}
 
     def read(
         self,
@@ -123,26 +123,69 @@ class Reader:
         ask: Callable[[list[Query]], Sequence[Step]],
         margins_only: bool = False,
     ) -> list[dict[str, Any]]:
-        return read([Reading(r, self.vocabulary, self.one_token, margins_only) for r in requests], ask)
+        """Finishes all the readings together, with one call of `ask` a round."""
+        readings = [Reading(request, self, margins_only) for request in requests]
+        results: dict[int, dict[str, Any]] = {}
+        unfinished = dict(enumerate(readings))
+        while unfinished:
+            queries = [
+                Query(i, tokens, reading.wanted(tokens))
+                for i, reading in unfinished.items()
+                for tokens in reading.needs
+            ]
+            for query, step in zip(queries, ask(queries), strict=True):
+                readings[query.request].steps[query.tokens] = step
+            for i in list(unfinished):
+                if (result := unfinished[i].attempt()) is not None:
+                    results[i] = result
+                    del unfinished[i]
+        return [results[i] for i in range(len(readings))]
+
+    def rules(self, answers: tuple[str, ...]) -> Rules:
+        """For a request that scores these. They are the same for all whose answers are in `among`."""
+        further = frozenset(answers) - self._among
+        if further not in self._rules:
+            recognised = self._among | further
+            lengths = [[len(s) for s in self.vocabulary.spellings_after((), answer)] for answer in recognised]
+            longest = max((length for some in lengths for length in some), default=SPARE_TOKENS)
+            one_token = self._one_token and all(1 in some for some in lengths)
+            self._rules[further] = Rules(Answers(recognised), one_token, longest + SPARE_TOKENS)
+        return self._rules[further]
+
+    def scored(self, answers: tuple[str, ...]) -> Answers:
+        if answers not in self._scored:
+            self._scored[answers] = Answers(answers)
+        return self._scored[answers]
+
+
+class Followed(NamedTuple):
+    """A greedy continuation, and the prediction read from it."""
+
+    prediction: str
+    tokens: Tokens
+
+
+class Scored(NamedTuple):
+    """A spelling, and the log-probability of as many of its tokens as are known."""
+
+    logprob: float
+    known: int
+    tokens: Tokens
 
 
 class Reading:
     """One request's results. `attempt` returns them, or lists in `needs` the distributions still missing."""
 
-    def __init__(
-        self, request: Request, vocabulary: Vocabulary, one_token: bool, margins_only: bool = False
-    ) -> None:
-        self.margins_only = margins_only
-        self.request, self.text = request, vocabulary.text
-        self.spellings = {answer: vocabulary.spellings(request.prompt, answer) for answer in request.answers}
-        single: dict[str, tuple[Tokens, ...]] = {
-            a: tuple(s for s in spellings if len(s) == 1) for a, spellings in self.spellings.items()
-        }
-        self.one_token = one_token and all(single.values())
-        if self.one_token:
-            self.spellings = single
+    def __init__(self, request: Request, reader: Reader, margins_only: bool) -> None:
+        self.request, self.margins_only = request, margins_only
+        self.text = reader.vocabulary.continuation
+        self.rules, self.answers = reader.rules(request.answers), reader.scored(request.answers)
+        self.separator = separator_of(request.prompt)
+        self.spellings = {a: reader.vocabulary.spellings(request.prompt, a) for a in request.answers}
+        if self.rules.one_token:
+            for answer, spellings in self.spellings.items():
+                self.spellings[answer] = tuple(s for s in spellings if len(s) == 1) or spellings
         self.every = [s for spellings in self.spellings.values() for s in spellings]
-        self.limit = max(map(len, self.every), default=SPARE_TOKENS) + SPARE_TOKENS
         self.steps: dict[Tokens, Step] = {}
         self.needs: dict[Tokens, None] = {(): None}
 
@@ -155,12 +198,12 @@ class Reading:
         first = self.steps[()]
         scores = {answer: self._score(spellings) for answer, spellings in self.spellings.items()}
         if self.margins_only:
-            return None if self.needs else {a: self._margin(tokens) for a, (_, tokens) in scores.items()}
+            return None if self.needs else {a: self._margin(score.tokens) for a, score in scores.items()}
         followed = [self._follow(token, whole=not i) for i, token in enumerate(first.ids[: self.request.top])]
         if self.needs:
             return None
         prediction, path = followed[0]
-        # The last token only showed where the prediction ends, unless it also holds a part of it.
+        # The last tokens only showed where the prediction ends, unless they also hold a part of it.
         while len(path) > 1 and self.text(path[:-1]).lstrip(" ").startswith(prediction):
             path = path[:-1]
         return {
@@ -168,60 +211,56 @@ class Reading:
             "lead": self._margin(path),
             "top_tokens": [
                 Token(
-                    id=tokens[0],
-                    text=self.text(tokens[:1]),
+                    id=each.tokens[0],
+                    text=self.text(each.tokens[:1]),
                     p=short(math.exp(logprob)),
-                    spells=text if text in self.spellings else None,
+                    spells=self._spells(each),
                 )
-                for (text, tokens), logprob in zip(followed, first.top, strict=False)
+                for each, logprob in zip(followed, first.top, strict=False)
             ],
-            "answers": {answer: short(math.exp(logprob)) for answer, (logprob, _) in scores.items()},
-            "margins": {answer: self._margin(tokens) for answer, (_, tokens) in scores.items()},
+            "answers": {answer: short(math.exp(score.logprob)) for answer, score in scores.items()},
+            "margins": {answer: self._margin(score.tokens) for answer, score in scores.items()},
         }
 
     def _margin(self, tokens: Tokens) -> float:
         return short(min(self.steps[tokens[:i]].lead(token) for i, token in enumerate(tokens)))
 
-    def _follow(self, first: int, whole: bool) -> tuple[str, Tokens]:
-        """Continues greedily to the boundary; unless `whole`, only while an answer is still possible."""
+    def _spells(self, followed: Followed) -> str | None:
+        """The request's answer, as typed. One typed with its space is preferred, and must have that space."""
+        if followed.prediction not in self.answers:
+            return None
+        text = self.text(followed.tokens)
+        as_output = text[: len(text) - len(text.lstrip(" "))] + followed.prediction
+        return next((form for form in (as_output, followed.prediction) if form in self.spellings), None)
+
+    def _follow(self, first: int, whole: bool) -> Followed:
+        """Continues greedily to the boundary; unless `whole`, only while a scored answer is still possible."""
         tokens: Tokens = (first,)
-        answers = self.request.answers
-        if self.one_token:
-            return self.text(tokens).strip(" "), tokens
-        while (prediction := cut(text := self.text(tokens), answers)) is None:
-            hopeless = not whole and not may_become(text.rstrip(" -'\u2019.,\ufffd"), answers)
-            if hopeless or len(tokens) >= self.limit:
-                return text.strip(" ") + "\u2026", tokens
+        if self.rules.one_token:
+            return Followed(self.text(tokens).strip(" "), tokens)
+        while True:
+            text = self.text(tokens)
+            found = self.rules.recognised.cut(text, self.separator)
+            if found.settled:
+                return Followed(found.text, tokens)
+            hopeful = whole or found.text in self.answers or self.answers.may_become_one(text)
+            further = self.separator.reach if self.separator and found.awaits_question else 0
+            if not hopeful or len(tokens) >= self.rules.limit + further:
+                return Followed(text.strip(" ") + "\u2026", tokens)
             if tokens not in self.steps:
                 self.needs[tokens] = None
-                return "", tokens
+                return Followed("", tokens)
             tokens += (self.steps[tokens].ids[0],)
-        return prediction, tokens
 
-    def _score(self, spellings: tuple[Tokens, ...]) -> tuple[float, Tokens]:
+    def _score(self, spellings: tuple[Tokens, ...]) -> Scored:
         """The likeliest spelling. More tokens only lower a probability, so only the leader is extended."""
-        known = []
+        scored = []
         for tokens in spellings:
             logprob, n = 0.0, 0
             while n < len(tokens) and tokens[:n] in self.steps:
                 logprob += self.steps[tokens[:n]].wanted[tokens[n]]
                 n += 1
-            known.append((logprob, n, tokens))
-        logprob, n, tokens = max(known)
-        self.needs |= dict.fromkeys(tokens[:i] for i in range(n, len(tokens)))
-        return logprob, tokens
-
-
-def read(readings: Sequence[Reading], ask: Callable[[list[Query]], Sequence[Step]]) -> list[dict[str, Any]]:
-    """Finishes all the readings together, with one call of `ask` a round."""
-    results: dict[int, dict[str, Any]] = {}
-    unfinished = dict(enumerate(readings))
-    while unfinished:
-        queries = [Query(i, t, reading.wanted(t)) for i, reading in unfinished.items() for t in reading.needs]
-        for query, step in zip(queries, ask(queries), strict=True):
-            readings[query.request].steps[query.tokens] = step
-        for i in list(unfinished):
-            if (result := unfinished[i].attempt()) is not None:
-                results[i] = result
-                del unfinished[i]
-    return [results[i] for i in range(len(readings))]
+            scored.append(Scored(logprob, n, tokens))
+        leader = max(scored)
+        self.needs |= dict.fromkeys(leader.tokens[:i] for i in range(leader.known, len(leader.tokens)))
+        return leader

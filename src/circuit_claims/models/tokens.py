@@ -1,6 +1,8 @@
 """Turns prompts and answers into tokens, and tokens into text."""
 
-from typing import Any
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerFast
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.spec.request import Position
@@ -9,54 +11,99 @@ Tokens = tuple[int, ...]
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, max_prompt: int, size: int) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, max_prompt: int, size: int, bos: bool | None = None
+    ) -> None:
+        """`bos` is the subject's: whether prompts get a BOS, or None for wherever circuit-tracer adds one."""
         self.tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()  # Trainer saves the settings of its last batch in tokenizer.json
         self._backend.no_padding()
-        self._max_prompt, self._size = max_prompt, size
-        self.bos: int = tokenizer.bos_token_id
-        if self.bos is None:  # circuit-tracer's substitute
-            others = [tokenizer.pad_token_id, tokenizer.eos_token_id, *tokenizer.all_special_ids]
-            if not any(others):
-                raise ClaimsError("the tokenizer has no BOS and no special token to stand in for one")
-            self.bos = next(filter(None, others))
-        self.prompts: dict[str, Tokens] = {}
-        self.answers: dict[str, tuple[Tokens, ...]] = {}
-        self._texts: dict[Tokens, str] = {}
+        self._max_prompt, self._size, self._adds_bos = max_prompt, size, bos
+        self._special = frozenset(tokenizer.all_special_ids)
+        self.start: Tokens = () if bos is False else (self.bos,)
+        """What goes before plain text."""
+        self._prompts: dict[str, Tokens] = {}
+        self._spellings: dict[tuple[Tokens, str], tuple[Tokens, ...]] = {}
+        self._continuations: dict[Tokens, str] = {}
+
+    @cached_property
+    def bos(self) -> int:
+        """The tokenizer's own, or circuit-tracer's substitute, which is never token 0."""
+        tokenizer = self.tokenizer
+        if tokenizer.bos_token_id is not None:
+            return int(tokenizer.bos_token_id)
+        for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, *tokenizer.all_special_ids):
+            if token:
+                return int(token)
+        raise ClaimsError(
+            "the tokenizer has no BOS and no special token to stand in for one: set bos = false in the subject"
+        )
 
     def encode(self, text: str) -> Tokens:
-        ids = tuple(self._backend.encode(text, add_special_tokens=False).ids)
+        ids = self._ids(text)
         if ids and max(ids) >= self._size:
             raise ClaimsError(f"the tokenizer has tokens that the model lacks, in {text[:60]!r}")
         return ids
 
     def prompt(self, text: str) -> Tokens:
-        """With exactly one BOS, whether or not one was typed."""
-        if text not in self.prompts:
-            ids = self.encode(text)
-            while ids[:1] == (self.bos,):
+        """With one BOS, whether or not one was typed. By default another special token serves as one."""
+        if text not in self._prompts:
+            typed = ids = self.encode(text)
+            while self.start and ids[:1] == self.start:
                 ids = ids[1:]
             if not 0 < len(ids) < self._max_prompt:
                 raise ClaimsError(
                     f"the prompt {text[:60]!r} has {len(ids):,} tokens: use 1 to {self._max_prompt - 1:,}"
                 )
-            self.prompts[text] = (self.bos, *ids)
-        return self.prompts[text]
+            opens_itself = self._adds_bos is None and ids == typed and ids[0] in self._special
+            self._prompts[text] = ids if opens_itself else self.start + ids
+        return self._prompts[text]
 
     def spellings(self, prompt: str, answer: str) -> tuple[Tokens, ...]:
-        """The answer's tokens without and with a leading space."""
-        if answer not in self.answers:
-            spellings = dict.fromkeys(self.encode(space + answer) for space in ("", " "))
-            self.answers[answer] = tuple(s for s in spellings if self.text(s).strip() == answer)
-            if not self.answers[answer]:
-                raise ClaimsError(f"the tokenizer cannot spell the answer {answer!r}")
-        return self.answers[answer]
+        """The answer's tokens after the prompt: without and with a leading space, or as typed if it has one."""
+        if not (spellings := self.spellings_after(self.prompt(prompt)[-1:], answer)):
+            raise ClaimsError(f"the tokenizer cannot spell the answer {answer!r}")
+        return spellings
+
+    def spellings_after(self, last: Tokens, answer: str) -> tuple[Tokens, ...]:
+        """The same after a prompt's `last` token, or with none after no prompt in particular. May be empty."""
+        if (last, answer) not in self._spellings:
+            exact = answer.startswith(" ")
+            forms = [answer] if exact else [answer, f" {answer}"]
+            found = [self._spell(form, self.continuation(last), exact) for form in forms]
+            self._spellings[last, answer] = tuple(dict.fromkeys(filter(None, found)))
+        return self._spellings[last, answer]
+
+    def _spell(self, text: str, after: str, exact: bool) -> Tokens | None:
+        """Alone, text may get other tokens than in mid-sentence: Llama-2's tokenizer puts a space before it.
+
+        The prompt's tokens are fixed, so where the text would merge with its end, a line break stands in.
+        """
+        candidates = []
+        for context in (after, "\n", ""):
+            before, whole = self._ids(context), self._ids(context + text)
+            tokens = whole[len(before) :]
+            if tokens and whole[: len(before)] == before and max(tokens) < self._size:
+                if self.continuation(tokens) == text:
+                    return tokens
+                candidates.append(tokens)
+        # A tokenizer of whole words puts a space before each, and so has no other spelling.
+        loose = (tokens for tokens in candidates if self.continuation(tokens).strip() == text.strip())
+        return None if exact else next(loose, None)
 
     def text(self, tokens: Tokens) -> str:
-        if tokens not in self._texts:
-            self._texts[tokens] = self._backend.decode(list(tokens), skip_special_tokens=False)
-        return self._texts[tokens]
+        """The text that begins with these tokens."""
+        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+
+    def continuation(self, tokens: Tokens) -> str:
+        """The text that these tokens add to earlier ones, with the leading space that `text` may drop."""
+        if tokens not in self._continuations:
+            self._continuations[tokens] = self.text((0, *tokens)).removeprefix(self.text((0,)))
+        return self._continuations[tokens]
+
+    def _ids(self, text: str) -> Tokens:
+        return tuple(self._backend.encode(text, add_special_tokens=False).ids)
 
     def positions(self, prompt: str, position: Position) -> range:
         every = range(len(self.prompt(prompt)))
