@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.plugin.runner import Runner
 from circuit_claims.record.schema import read_record
 from tests.kit import tiny
+from tests.kit.hub import set_offline
 
 WEIGHTS, LAYER = "planted-model/model.safetensors", "planted-transcoders/layer_1.safetensors"
 
@@ -45,11 +45,11 @@ def hosted(options, hub, tmp_path):
 @pytest.mark.parametrize(
     ("file", "fault", "message"),
     [
-        ("config.json", 401, "Accept its licence"),
-        ("model.safetensors", 403, "log in"),
+        ("*", 401, "Accept its licence"),
+        ("model.safetensors", "narrow token", "enable access to public gated repositories"),
         ("config.yaml", 404, "owner/transcoders has no config.yaml"),
         ("layer_1.safetensors", 404, "has no layer_1.safetensors"),
-        ("model.safetensors", 500, "cannot be reached"),
+        ("model.safetensors", 500, "HTTP 500"),
         ("model.safetensors", "truncated", "download of model.safetensors failed"),
         ("model.safetensors", "dropped", "download of model.safetensors failed"),
     ],
@@ -64,12 +64,9 @@ def test_a_failing_hub_is_explained_and_the_next_run_recovers(verify, hosted, hu
 
 @pytest.mark.parametrize("warm", [True, False])
 def test_offline_needs_a_warm_cache(verify, hosted, monkeypatch, warm):
-    from huggingface_hub.utils import reset_sessions
-
     if warm:
         verify(*hosted)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    reset_sessions()
+    set_offline(monkeypatch, True)
     done = verify(*hosted)
     if warm:
         assert done.code == 0
@@ -97,11 +94,15 @@ def pickled():
     Path(WEIGHTS).unlink()
 
 
-def remote_code():
-    Path("planted-model/evil.py").write_text("open('ran', 'w')")
-    Path("planted-model/config.json").write_text(
-        json.dumps({"model_type": "evil", "auto_map": {"AutoConfig": "evil.C"}})
-    )
+def remote_code(file, auto_map):
+    """In an architecture that is supported, so that nothing but the code is a reason to refuse it."""
+
+    def apply():
+        Path("planted-model/own.py").write_text(f"open({str(Path('ran').resolve())!r}, 'w')")
+        path = Path("planted-model", file)
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": auto_map}))
+
+    return apply
 
 
 def escaping_index():
@@ -121,8 +122,14 @@ def escaping_index():
         (tensors(LAYER, lambda t: t.pop("W_dec")), "has no tensor W_dec"),
         (tensors(LAYER, lambda t: t["W_enc"][1].fill_(torch.nan)), "holds NaN"),
         (tensors(LAYER, lambda t: t.update(W_dec=t["W_dec"][:, :5].contiguous())), "width 5"),
-        (pickled, "Pickled weights and adapters are not loaded"),
-        (remote_code, "architecture 'evil' is not supported"),
+        (pickled, "Pickled weights"),
+        (remote_code("config.json", {"AutoConfig": "own.Config"}), "the model's own code"),
+        (remote_code("config.json", {"AutoModelForCausalLM": "own.Model"}), "the model's own code"),
+        (
+            remote_code("tokenizer_config.json", {"AutoTokenizer": [None, "own.T"]}),
+            "the tokenizer's own code",
+        ),
+        (lambda: replace("planted-model/config.json", '"llama"', '"mamba"'), "'mamba' is not supported"),
         (escaping_index, "names a file outside itself"),
         (
             lambda: replace("planted-transcoders/config.yaml", "mlp.hook_in", "hook_z"),
@@ -157,7 +164,7 @@ def test_weights_that_do_not_fit(verify, options, monkeypatch):
     def load(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
-    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", load)
+    monkeypatch.setattr("circuit_claims.models.weights.read", load)
     assert_untested(verify(*options), "needs about")
 
 

@@ -1,22 +1,26 @@
 """Finds and loads a model's config, tokenizer and weights. Nothing is unpickled, and no remote code runs."""
 
-import json
+import copy
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-from transformers.utils import logging
+from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.files import explained, read_text
-from circuit_claims.models.architectures import architecture_of
-from circuit_claims.models.hub import Missing, Repository
+from circuit_claims.models import weights
+from circuit_claims.models.adapter import adapter_in
+from circuit_claims.models.config import read_config
+from circuit_claims.models.hub import Repository
+from circuit_claims.models.tokenizer import load_tokenizer, require_same_tokens
 from circuit_claims.models.tokens import Vocabulary
 from circuit_claims.spec.subject import Subject
 
 MAX_PROMPT = 4096
+_CPU = torch.device("cpu")
+# A Gemma-3 chat model, or a dictionary of one, by its hub id or its folder in the hub's cache.
+_GEMMA_3_CHAT = re.compile(r"gemma-3.*-it(@.*|/snapshots/\w+)?$|gemma-scope-2-\w+-it\b")
 
 
 def choose_device(name: str | None, worker: int = 0) -> torch.device:
@@ -38,100 +42,135 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
+def check_checkpoint(subject: Subject) -> None:
+    """Raises all that can be known about a subject's model without loading or downloading its weights."""
+    checkpoint = Checkpoint(subject)
+    if subject.base:
+        checkpoint.require_shape_of(subject.base)
+    checkpoint.check_weights()
+
+
 class Checkpoint:
     """Opening one reads only its small files, so that mistakes surface before the weights download."""
 
     def __init__(self, subject: Subject) -> None:
-        base = subject.base
         self.repository = Repository(subject.model)
         self.name = self.repository.name
-        config_file = self.repository.file("config.json")
-        self.folder = config_file.parent
-        with explained(f"{self.name}/config.json"):
-            self.architecture = architecture_of(json.loads(read_text(config_file)), self.name)
-            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        self.config: Any = config.get_text_config()
-        self.shape = f"{self.config.num_hidden_layers} layers of width {self.config.hidden_size}"
-        # Trainer's checkpoints often have no tokenizer: a fine-tune then shares its base model's.
-        inherits = base and not self.repository.optional("tokenizer.json")
-        self.tokenizer_source = Repository(base) if base and inherits else self.repository
-        self.vocabulary = Vocabulary(
-            _tokenizer(self.tokenizer_source),
-            min(MAX_PROMPT, self.config.max_position_embeddings),
-            self.config.vocab_size,
-        )
-        # circuit-tracer's rule: Gemma Scope 2 was not trained on the chat preamble's four tokens.
-        self.silent_positions = 4 if "gemma-3" in self.name and self.name.endswith("-it") else 1
+        self.adapter = adapter_in(self.repository, subject.base)
+        self.weights_source = self.adapter.base if self.adapter else self.repository
+        self.architecture, config = read_config(self.weights_source)
+        self.config: Any = config  # each family has attributes of its own
+        self.folder = self.weights_source.file("config.json").parent
+        self.shape = f"{config.num_hidden_layers} layers of width {config.hidden_size}"
+        if self.adapter:
+            self.adapter.require_config(config)
+
+        self.tokenizer_source = self._tokenizer_source(subject.base)
+        tokenizer = load_tokenizer(self.tokenizer_source, config)
+        if self.tokenizer_source is not self.repository:
+            require_same_tokens(self.repository, tokenizer)
+        longest = min(MAX_PROMPT, config.max_position_embeddings)
+        self.vocabulary = Vocabulary(tokenizer, longest, config.vocab_size, subject.bos)
+
+        # As in circuit-tracer, features read as zero at the first position, whether or not it holds a BOS,
+        # and at the four of Gemma-3's chat preamble, on which Gemma Scope 2 was not trained.
+        origins = subject.base or self.weights_source.name, subject.transcoders or ""
+        self.silent_positions = 4 if any(map(_GEMMA_3_CHAT.search, origins)) else 1
+
+    def _tokenizer_source(self, base: str | None) -> Repository:
+        """Trainer's checkpoints and adapters often have no tokenizer, and then share their base model's."""
+        if self.adapter:
+            own = self.repository.at_hand("tokenizer.json")
+            if own or not base or self.weights_source.optional("tokenizer.json"):
+                return self.repository if own else self.weights_source
+        elif not base or self.repository.optional("tokenizer.json"):
+            return self.repository
+        return Repository(base)
+
+    def require_shape_of(self, base: str) -> None:
+        """Features found in `base` mean nothing in a model of another shape."""
+        try:
+            repository = Repository(base)
+            adapter = adapter_in(repository, None)
+            _, theirs = read_config(adapter.base if adapter else repository)
+        except ClaimsError:
+            return  # the base's own run reports this, and a fine-tune can run without it
+        if _build(theirs) != _build(self.config):
+            raise ClaimsError(
+                f"{self.name} is {_build(self.config)}, but the subject's features belong to {repository.name}, "
+                f"{_build(theirs)}. Find this model's own features with `circuit-claims discover --model`"
+            )
+
+    def check_weights(self) -> None:
+        """Reads the files' headers, and of a folder's weights only those that are tied and stored twice."""
+        model = self._empty(torch.float32, "eager")
+        found = weights.match(self.weights_source, model)
+        if self.weights_source.folder:
+            weights.require_ties(self.weights_source, model, found)
+        if self.adapter:
+            self.adapter.check(model)
 
     def download(self) -> Path:
-        """The local folder, with the weights in it."""
-        if self.repository.optional("model.safetensors"):
-            return self.folder
-        if not (index := self.repository.optional("model.safetensors.index.json")):
-            raise Missing(
-                f"{self.name} has no model.safetensors. Pickled weights and adapters are not loaded: "
-                "merge any adapter, and save the model with save_pretrained()"
-            )
-        with explained(f"{self.name}/{index.name}"):
-            for shard in sorted(set(json.loads(read_text(index)).get("weight_map", {}).values())):
-                self.repository.file(shard)
+        """The local folder, with the full weights in it: for an adapter, its base's."""
+        for file in weights.weight_files(self.weights_source):
+            self.weights_source.file(file)
         return self.folder
 
-    def load(self, device: torch.device, dtype: torch.dtype, attention: str) -> Any:
-        folder = self.download()
-        logging.disable_progress_bar()
+    def load(self, device: torch.device, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+        """The text model, with any adapter merged."""
+        self.download()
         try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                folder,
-                dtype=dtype,
-                device_map=None if device.type == "cpu" else {"": device},
-                attn_implementation=attention,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        except (SafetensorError, OSError, RuntimeError, ValueError, MemoryError) as error:
+            if self.adapter:
+                model = self._merged(device, dtype, attention)
+            else:
+                model = self._empty(dtype, attention)
+                weights.fill(model, self.weights_source, device, dtype)
+            torch.nn.Module.to(model, device)  # the buffers, each in its own dtype
+        except (RuntimeError, MemoryError, OSError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise self.out_of_memory("the weights do not fit", device, dtype) from None
+        model.eval().requires_grad_(False)
+        return model
+
+    def _merged(self, device: torch.device, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+        assert self.adapter
+        in_float32 = self._empty(torch.float32, "eager")
+        weights.fill(in_float32, self.weights_source, _CPU, torch.float32)
+        merged = self.adapter.merge(in_float32)
+        for parameter in merged.parameters():
+            parameter.data = parameter.data.to(device, dtype)
+        # A new model, for its attention and for buffers as transformers makes them in this dtype.
+        model = weights.empty_model(merged.config, dtype, attention)
+        model.load_state_dict(merged.state_dict(keep_vars=True), assign=True)
+        return model
+
+    def _empty(self, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+        try:
+            return weights.empty_model(self.config, dtype, attention)
+        except (ArithmeticError, AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
-                raise self.out_of_memory("the weights do not fit", device, dtype) from None
-            cause = " ".join(str(error).split())[:200]
-            raise ClaimsError(f"{self.name}: the weights are corrupt ({cause}): get them again") from None
-        finally:
-            logging.enable_progress_bar()
-        model, report = loaded
-        # transformers would carry on, with random values for what is missing or without what is left over.
-        for problem in ("missing", "unexpected"):
-            if names := sorted(report[f"{problem}_keys"]):
-                raise ClaimsError(
-                    f"{self.name}: the weights do not match config.json ({len(names)} {problem}, "
-                    f"such as {names[0]}): get them again"
-                )
-        return model.eval().requires_grad_(False)
+                raise
+            raise ClaimsError(
+                f"{self.weights_source.name}/config.json describes no model that transformers can build "
+                f"({type(error).__name__}: {error}): get it again"
+            ) from None
 
     def out_of_memory(self, what: str, device: torch.device, dtype: torch.dtype) -> ClaimsError:
-        config = self.config
-        layer = 3 * config.intermediate_size + 3 * config.hidden_size
-        weights = (config.num_hidden_layers * layer + config.vocab_size) * config.hidden_size * dtype.itemsize
+        with torch.device("meta"):
+            size = (
+                AutoModelForCausalLM.from_config(copy.deepcopy(self.config)).num_parameters() * dtype.itemsize
+            )
         return ClaimsError(
-            f"out of memory on {device}: {what}. {self.name} needs about {weights / 1e9 + 1:.0f} GB in "
+            f"out of memory on {device}: {what}. {self.name} needs about {size / 1e9 + 1:.0f} GB in "
             f"{dtype}: free some, or use another --device or a smaller --dtype"
         )
 
 
-def _tokenizer(repository: Repository) -> Any:
-    path = repository.file("tokenizer.json")
-    settings = repository.optional("tokenizer_config.json")
-    if not settings or "bos_token" not in read_text(settings):
-        repository.optional("special_tokens_map.json")
-    try:
-        special: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if name in repository.fetched:
-                special |= json.loads(read_text(repository.fetched[name]))
-        tokens = {
-            key: token["content"] if isinstance(token, dict) else token
-            for key in ("bos_token", "pad_token", "eos_token", "unk_token")
-            if (token := special.get(key))
-        }
-        return PreTrainedTokenizerFast(tokenizer_file=str(path), **tokens)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise ClaimsError(f"{repository.name}: the tokenizer is corrupt ({error}): get it again") from None
+def _build(config: PretrainedConfig) -> str:
+    """What must be the same in a fine-tune. Its vocabulary may have grown."""
+    neurons = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
+    return (
+        f"a {config.model_type} with {config.num_hidden_layers} layers of width {config.hidden_size}, "
+        f"each with {config.num_attention_heads} heads and {neurons or 4 * config.hidden_size} neurons"
+    )

@@ -1,0 +1,75 @@
+"""Loads a checkpoint's tokenizer from tokenizer.json, whichever class or version of transformers saved it."""
+
+from tokenizers import Tokenizer
+from transformers import PretrainedConfig, PreTrainedTokenizerFast
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.models.config import Settings, read_settings
+from circuit_claims.models.hub import Repository
+
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+_LISTS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
+
+
+def load_tokenizer(repository: Repository, config: PretrainedConfig) -> PreTrainedTokenizerFast:
+    path, settings = repository.file("tokenizer.json"), _settings(repository)
+    if settings.get("auto_map"):
+        raise ClaimsError(
+            f"{repository.name}/tokenizer_config.json: auto_map names the tokenizer's own code, which is "
+            "never run. If tokenizer.json does the same, delete that key"
+        )
+    try:
+        backend = Tokenizer.from_file(str(path))
+        roles = {role: _content(settings[role]) for role in _ROLES if settings.get(role)}
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            add_prefix_space=bool(settings.get("add_prefix_space")),
+            additional_special_tokens=_without_a_role(settings),
+            **roles or _roles_in(config, backend),
+        )
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise ClaimsError(f"{repository.name}: the tokenizer is corrupt ({error}): get it again") from None
+
+
+def require_same_tokens(fine_tune: Repository, base: PreTrainedTokenizerFast) -> None:
+    """A fine-tune with no tokenizer.json borrows its base's, unless its other files show that they differ."""
+    added: dict[str, int] = {}
+    if path := fine_tune.at_hand("added_tokens.json"):
+        added |= read_settings(fine_tune, path)
+    if path := fine_tune.at_hand("tokenizer_config.json"):
+        by_id = read_settings(fine_tune, path).get("added_tokens_decoder") or {}
+        added |= {_content(token): int(id) for id, token in by_id.items()}
+    for token, id in added.items():
+        if base.backend_tokenizer.token_to_id(token) != id:
+            raise ClaimsError(
+                f"{fine_tune.name} has no tokenizer.json, and its base's lacks the token {token!r}: "
+                "load its tokenizer with AutoTokenizer, and save it there with save_pretrained()"
+            )
+
+
+def _settings(repository: Repository) -> Settings:
+    path = repository.optional("tokenizer_config.json")
+    settings = read_settings(repository, path) if path else {}
+    if "bos_token" not in settings and (older := repository.at_hand("special_tokens_map.json")):
+        return read_settings(repository, older) | settings
+    return settings
+
+
+def _content(token: str | Settings) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def _without_a_role(settings: Settings) -> list[str]:
+    """Such as `<|im_start|>`. Each major version of transformers lists them under another key."""
+    tokens = []
+    for key in _LISTS:
+        listed = settings.get(key) or []
+        tokens += map(_content, listed.values() if isinstance(listed, dict) else listed)
+    return list(dict.fromkeys(tokens))
+
+
+def _roles_in(config: PretrainedConfig, backend: Tokenizer) -> dict[str, str]:
+    """For a tokenizer whose own files name no special token, as GPT-2's do not."""
+    special = {id: token.content for id, token in backend.get_added_tokens_decoder().items() if token.special}
+    ids = {role: getattr(config, f"{role}_id", None) for role in ("bos_token", "eos_token")}
+    return {role: special[id] for role, id in ids.items() if isinstance(id, int) and id in special}

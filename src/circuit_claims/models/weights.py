@@ -1,0 +1,173 @@
+"""Matches the tensors in a checkpoint's files to a model's parameters, and loads exactly those.
+
+`from_pretrained` is not used. It prefers a stale file or a stray adapter to the weights that were hashed,
+fills in what is missing at random, and needs accelerate to load onto a GPU.
+"""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.models.config import read_settings
+from circuit_claims.models.hub import Missing, Repository, Stored
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+# What torch.compile, FSDP and activation checkpointing put in a name; and what DDP and TRL put before it.
+_INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_WRAPPERS = re.compile(r"^((module|pretrained_model|policy)\.)+")
+_GEMMA_3_TEXT = re.compile(r"^(language_model\.model|model\.language_model)\.|^language_model\.")
+_NO_PART_IN_A_PREDICTION = re.compile(
+    r"^(v_head|value_model|critic_backbone)\."  # TRL's critics
+    r"|^(model\.)?(vision_tower|multi_modal_projector)\."  # Gemma-3's images
+    r"|\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$"  # constants that transformers once saved
+)
+
+
+def plain_name(key: str) -> str | None:
+    """A stored tensor's name in the bare text model, or None if that has no use for it."""
+    name = _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", key))
+    name = _GEMMA_3_TEXT.sub(lambda prefix: "model." if prefix[1] else "", name)
+    return None if _NO_PART_IN_A_PREDICTION.search(name) else name
+
+
+def empty_model(config: PretrainedConfig, dtype: torch.dtype, attention: str) -> PreTrainedModel:
+    """A model whose parameters take no memory. Its buffers, which no checkpoint holds, are real."""
+
+    def without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    with nn.modules.module.register_module_parameter_registration_hook(without_storage), torch.device("cpu"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=False
+        )
+    model.config.architectures = [type(model).__name__]
+    return model
+
+
+def has_weights(repository: Repository) -> bool:
+    return repository.has(SINGLE) or repository.has(INDEX)
+
+
+def weight_files(repository: Repository) -> list[str]:
+    """The names of the files that hold the weights. None of them is downloaded."""
+    if not (index := repository.at_hand(INDEX)):
+        try:
+            repository.require(SINGLE)
+        except Missing:
+            repository.optional(INDEX)  # raises if the index was only out of reach
+            raise Missing(
+                f"{repository.name} has no {SINGLE}. Pickled weights and a trainer's own shards are not "
+                "loaded: save the model with save_pretrained()"
+            ) from None
+        return [SINGLE]
+    files = read_settings(repository, index).get("weight_map")
+    if not files or not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+        raise ClaimsError(f"{repository.name}/{INDEX} has no weight_map of file names: get it again")
+    shards = sorted(set(files.values()))
+    if SINGLE in shards or not repository.has(SINGLE):
+        return shards
+    if any(map(repository.has, shards)):
+        raise ClaimsError(
+            f"{repository.name} holds two sets of weights, {SINGLE} and the shards in {INDEX}: "
+            "delete the older"
+        )
+    return [SINGLE]  # save_pretrained deletes an earlier save's shards, but leaves their index
+
+
+def match(repository: Repository, model: PreTrainedModel) -> dict[str, Stored]:
+    """The stored tensor for each of the model's names, from the files' headers. Tied names may lack one."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    found: dict[str, Stored] = {}
+    for stored in (tensor for file in weight_files(repository) for tensor in repository.header(file)):
+        if not (name := plain_name(stored.key)):
+            continue
+        if ".lora_" in name or ".base_layer." in name:
+            raise ClaimsError(
+                f"{repository.name}: {stored.file} holds an unmerged adapter ({stored.key}): "
+                "save the adapter alone, or the model after peft's merge_and_unload()"
+            )
+        name = _in_model(name, model, parameters)
+        if name in found:
+            raise ClaimsError(
+                f"{repository.name} holds {name} twice, as {found[name].key} in {found[name].file} and as "
+                f"{stored.key} in {stored.file}: save it again, into an empty folder"
+            )
+        found[name] = stored
+    missing = [names[0] for names in _tied_names(model) if not found.keys() & names]
+    shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+    require_fit(f"{repository.name}: the weights do not match config.json", found, shapes, missing)
+    return found
+
+
+def require_fit(
+    complaint: str, found: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], missing: Iterable[str]
+) -> None:
+    """Refuses tensors that are missing, left over, of another shape, or quantized."""
+    problems = []
+    for kind, names in (("missing", sorted(missing)), ("unexpected", sorted(found.keys() - shapes.keys()))):
+        if names:
+            problems.append(f"{len(names)} {kind}, such as {names[0]}")
+    if problems:
+        raise ClaimsError(f"{complaint} ({'; '.join(problems)}): get them again, or save them again whole")
+    for name, stored in found.items():
+        if stored.dtype not in _FLOATS:
+            raise ClaimsError(f"{complaint}: {name} is quantized ({stored.dtype}): save it unquantized")
+        if stored.shape != shapes[name]:
+            raise ClaimsError(
+                f"{complaint}: {name} has shape {list(stored.shape)}, not {list(shapes[name])}: "
+                "save the whole model with save_pretrained(), with any adapter merged"
+            )
+
+
+def require_ties(repository: Repository, model: PreTrainedModel, found: Mapping[str, Stored]) -> None:
+    """Where tied parameters are both stored, transformers 4 runs one of them and version 5 both."""
+    for names in _tied_names(model):
+        first, *others = (found[name] for name in names if name in found)
+        for other in others:
+            if not torch.equal(read(repository, first), read(repository, other)):
+                raise ClaimsError(
+                    f"{repository.name}: config.json ties {other.key} to {first.key}, but the two differ. "
+                    'If they were trained apart, set "tie_word_embeddings": false'
+                )
+
+
+def fill(model: PreTrainedModel, repository: Repository, device: torch.device, dtype: torch.dtype) -> None:
+    """Gives an empty model its weights, with one tensor at a time in the host's memory beside them."""
+    found = match(repository, model)
+    require_ties(repository, model, found)
+    for names in _tied_names(model):
+        stored = next(found[name] for name in names if name in found)
+        parameter = nn.Parameter(read(repository, stored).to(device, dtype), requires_grad=False)
+        for name in names:
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, parameter)
+
+
+def read(repository: Repository, stored: Stored) -> Tensor:
+    """Mapped from its file. Each tensor has a mapping of its own, whose pages are freed with it."""
+    with safe_open(repository.file(stored.file), framework="pt") as file:
+        tensor: Tensor = file.get_tensor(stored.key)
+    return tensor
+
+
+def _in_model(name: str, model: PreTrainedModel, parameters: Mapping[str, nn.Parameter]) -> str:
+    """GPT-2's own files lack the prefix, and GPT-NeoX's head has another name in each major version."""
+    other_names = {"embed_out.weight": "lm_head.weight", "lm_head.weight": "embed_out.weight"}
+    candidates = (name, f"{model.base_model_prefix}.{name}", other_names.get(name, name))
+    return next((candidate for candidate in candidates if candidate in parameters), name)
+
+
+def _tied_names(model: PreTrainedModel) -> list[list[str]]:
+    """The names of each parameter: two for an embedding that is also the head, else one."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return list(names.values())
