@@ -68,7 +68,7 @@ class Adapter:
     def check(self, empty: PreTrainedModel) -> None:
         """Whether the adapter's tensors fit this model, from their header. The model is changed."""
         with self._explained():
-            self._match(self._wrap(empty, init_lora_weights=False))
+            self._match(self._wrap(empty, self.settings | {"init_lora_weights": False}))
 
     def merge(self, model: PreTrainedModel) -> PreTrainedModel:
         """Takes a model in float32, so that each weight is rounded once, after the merge."""
@@ -76,7 +76,7 @@ class Adapter:
 
         self.repository.file(WEIGHTS)
         with self._explained(), torch.no_grad():
-            wrapped = self._wrap(model).float().eval()
+            wrapped = self._wrap(model, self.settings).float().eval()
             found = self._match(wrapped)
             tensors = {name: weights.read(self.repository, stored) for name, stored in found.items()}
             set_peft_model_state_dict(wrapped, tensors)
@@ -129,14 +129,13 @@ class Adapter:
             f"{self.name} adapts {shareable(named)!r}, and it is not clear which model that is here: {remedy}"
         )
 
-    def _wrap(self, model: PreTrainedModel, **changes: bool) -> "PeftModel":
+    def _wrap(self, model: PreTrainedModel, settings: Settings) -> "PeftModel":
         from peft import LoraConfig, PeftModel
 
         known = {field.name for field in dataclasses.fields(LoraConfig) if field.init}
-        if newer := sorted(key for key, value in self.settings.items() if value and key not in known):
+        if newer := sorted(key for key, value in settings.items() if value and key not in known):
             raise ClaimsError(f"{self.name}/{CONFIG}: this peft would ignore {newer[0]}: upgrade peft")
-        settings: Settings = {key: value for key, value in self.settings.items() if key in known}
-        return PeftModel(model, LoraConfig(**settings | changes))
+        return PeftModel(model, LoraConfig(**{key: settings[key] for key in settings.keys() & known}))
 
     def _match(self, wrapped: "PeftModel") -> dict[str, Stored]:
         """peft itself skips a tensor that it cannot place, and leaves a missing one as it was initialised."""
