@@ -1,4 +1,4 @@
-"""Sets up .venv with the pinned packages, then runs the rest of the command line in it.
+"""Sets up .venv with every extra at the pinned versions, then runs the rest of the command line in it.
 
 python bootstrap.py pytest -m gpu --subject smollm2-360m
 """
