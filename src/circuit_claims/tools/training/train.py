@@ -55,7 +55,7 @@ def _text_from(path: Path, vocabulary: Vocabulary, settings: Settings) -> _Text:
     for line in lines:
         tokens = vocabulary.encode(line)[:room]
         for start in range(0, len(tokens), _CONTEXT):
-            sequences.append((vocabulary.bos, *tokens[start : start + _CONTEXT]))
+            sequences.append(vocabulary.start + tokens[start : start + _CONTEXT])
         room -= len(tokens)
         if room == 0:
             break
