@@ -6,12 +6,12 @@ The snapshots' tolerances (circuit_claims/drift.py) are derived from these figur
 import math
 
 import torch
+from circuit_claims.swap.protocol import Protocol
 
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reference import ReferenceEngine
+from circuit_claims.spec.finding import load_study
 from circuit_claims.spec.subject import load_subject
-from circuit_claims.swap.protocol import Protocol
-from circuit_claims.swap.study import load_study
 
 
 def main():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from circuit_claims.swap.protocol import Protocol
 from safetensors.torch import save_file
 
 import circuit_claims
@@ -17,7 +18,6 @@ from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import Query, summarise
 from circuit_claims.engine.reference import ReferenceEngine
 from circuit_claims.lab.drift import TOLERANCES, differences, outline
-from circuit_claims.swap.protocol import Protocol
 from circuit_claims.swap.study import load_study
 from tests.kit import tiny
 

@@ -12,9 +12,9 @@ import tomlkit
 
 from benchmarks.conftest import seconds
 from circuit_claims.files import SUITE
-from circuit_claims.record.schema import read_record
+from circuit_claims.record.reading import read_record
+from circuit_claims.spec.finding import load_study
 from circuit_claims.spec.subject import load_subject
-from circuit_claims.swap.study import load_study
 from tests.kit import gemma, tiny
 from tests.kit.hub import Hub
 from tests.kit.renew import RECORD

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from circuit_claims.record.schema import Record, read_record
+from circuit_claims.record.reading import read_record
+from circuit_claims.record.schema import Record
 from circuit_claims.tools.cli import main
 
 
@@ -91,6 +92,7 @@ def cli(capsys):
 @pytest.fixture
 def verify(cli, tmp_path, monkeypatch):
     """`circuit-claims verify`, by default on the post's claims alone and without drawing the figures."""
+    from circuit_claims.views import figures as drawn
     from circuit_claims.views import report
 
     def run(*arguments, out="out", marks="not beyond", figures=False):
@@ -99,7 +101,7 @@ def verify(cli, tmp_path, monkeypatch):
                 patch.setattr(
                     report,
                     "draw",
-                    lambda r: report.Figures([[] for _ in r.runs], {x.study: None for x in r.runs}),
+                    lambda r: drawn.Figures([[] for _ in r.runs], {}),
                 )
             done = cli("verify", *arguments, "--out", out, "-m", marks, "-q", "--assert=plain")
         done.folder = tmp_path / out

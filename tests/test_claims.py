@@ -7,7 +7,7 @@ import tomlkit
 
 from circuit_claims import ClaimsError, NotTested, Outcome, Request, Result, every, exceeds
 from circuit_claims.spec.request import Token
-from circuit_claims.swap.trial import becomes
+from circuit_claims.swap.rules import becomes
 from tests.kit import planted
 
 POST = ["baseline", "fires", "selective", "negation-breaks", "negation-fallback", "negation-spares"]
@@ -16,7 +16,7 @@ POST += ["headline", "swap", "swap-erases", "negation-beats-zeroing"]
 
 def test_every_claim_of_the_post_holds_on_the_planted_circuit(verify, options):
     done = verify(*options)
-    assert done.verdicts() == dict.fromkeys(POST, "holds")
+    assert done.verdicts() == dict.fromkeys(POST, "holds") | {"snapshot": "not-tested"}
     assert (done.code, done.record.status) == (0, "complete")
     assert done.cases("headline")["Manchester-India"].margin > 1
     assert all(case.marks == ["implied"] for case in done.cases("negation-spares").values())
@@ -65,8 +65,8 @@ def test_every_claim_of_the_post_holds_on_the_planted_circuit(verify, options):
 def test_a_broken_variant_is_refuted(verify, tmp_path, claim, flaws, case):
     options = planted.build(tmp_path, **flaws)
     (tmp_path / "study.toml").write_text(tomlkit.dumps(planted.STUDY | {"claims": [claim]}))
-    done = verify(*options, marks="gpu")
-    assert done.verdicts() == {claim: "refuted"}
+    done = verify(*options, "--strict", "-k", "not setup", marks="gpu")
+    assert done.verdicts()[claim] == "refuted"
     assert case is None or done.cases(claim)[case].holds is False
     assert done.code == 1
 
@@ -83,7 +83,7 @@ def test_edits_that_do_nothing_pass_no_rule_that_an_edit_changes_something(verif
         "drawn-prompts",
         "neighbours",
     }
-    assert held <= about_no_change | about_activations
+    assert held <= about_no_change | about_activations | {"engine-parity"}
 
 
 def test_a_wrong_baseline_leaves_nothing_to_break_spare_or_erase(verify, tmp_path):
@@ -92,7 +92,7 @@ def test_a_wrong_baseline_leaves_nothing_to_break_spare_or_erase(verify, tmp_pat
         [case] = [case for case in done.cases(claim).values() if case.member == "Delhi"]
         assert case.holds is None
         assert "baseline is wrong" in case.why
-    assert "holds 3/3, 1 not tested" in done.text
+    assert "holds: 3 of 3 (1 not tested)" in done.text
     assert done.code == 1
 
 
@@ -124,7 +124,7 @@ def test_the_authors_figures_refute_swap_and_leave_the_rest_untested(verify):
     }
     refuted = {case.member: case.margin for case in done.cases("swap").values() if not case.holds}
     assert refuted == {"London": -0.124, "Bangalore": 0}
-    assert "refuted 10/12" in done.text
+    assert "refuted: 10 of 12 hold" in done.text
     assert {case.member for case in done.cases("swap").values() if "seen" in case.marks} == {
         "Manchester",
         "Mumbai",
@@ -140,7 +140,7 @@ def test_the_authors_figures_refute_swap_and_leave_the_rest_untested(verify):
 
 @pytest.mark.parametrize("change", [{"template": "London:GBP :: {city}:"}, {"scales": {"negate": -3}}])
 def test_the_authors_figures_say_nothing_about_another_experiment(verify, tmp_path, change):
-    from circuit_claims.swap.study import load_study
+    from circuit_claims.spec.finding import load_study
 
     study = load_study("currency").model_dump(mode="json", exclude_defaults=True)
     (tmp_path / "other.toml").write_text(tomlkit.dumps(study | change))
@@ -150,7 +150,7 @@ def test_the_authors_figures_say_nothing_about_another_experiment(verify, tmp_pa
     )
 
 
-def result(prediction, lead, margin, top=()):
+def result(prediction, lead, margin, top=(("X", 0.1, None),)):
     tokens = [Token(id=i, text=text, p=p, spells=spells) for i, (text, p, spells) in enumerate(top)]
     numbers = {"answers": {"INR": 0.1}, "margins": {"INR": margin}, "activations": {}}
     return Result(

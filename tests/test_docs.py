@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from circuit_claims.files import SUITE
-from circuit_claims.record.schema import read_record
+from circuit_claims.record.reading import read_record
+from circuit_claims.spec.finding import load_study
 from circuit_claims.spec.subject import load_subject, shareable
-from circuit_claims.swap.study import load_study
 from tests.kit import renew
 
 PAGES = [SUITE / "README.md", *sorted((SUITE / "docs").glob("*.md"))]
@@ -62,7 +62,7 @@ def test_the_python_examples(options, capsys):
 
 def test_the_subject_examples_are_valid():
     Path("s.toml").write_text(blocks("checkpoints.md", "toml")[0] + blocks("claims.md", "toml")[0])
-    assert load_subject("s.toml")[0].known("currency", "baseline[Bangalore]")
+    assert load_subject("s.toml")[0].known("currency", "baseline", "Bangalore")
 
 
 def test_the_readme_table_is_the_committed_records():
@@ -71,14 +71,14 @@ def test_the_readme_table_is_the_committed_records():
 
 def test_the_committed_record_is_of_the_shipped_subject_and_replays(verify):
     run, study = read_record(renew.RECORD).runs[-1], load_study("currency")
-    assert (run.replayed, run.resolved_study) == (False, study)
-    assert run.resolved_subject == load_subject("smollm2-360m")[0].for_study(study).located(shareable)
+    assert (run.replayed, run.resolved_study) == (False, study.stored())
+    assert run.resolved_subject == load_subject("smollm2-360m")[0].for_study(study.name).located(shareable)
     assert verify("--subject", renew.RECORD, marks="gpu").code == 0
 
 
 def test_every_claim_is_documented():
-    tests = "".join(path.read_text() for path in (SUITE / "tests_gpu").glob("test_*.py"))
-    ids = set(re.findall(r'claim\(\s*"([\w-]+)"', tests)) - {"snapshot"}
+    tests = "".join(path.read_text() for path in (SUITE / "tests_gpu").rglob("test_*.py"))
+    ids = set(re.findall(r'claim\(\s*"([\w-]+)"', tests))
     assert len(ids) > 30
     assert [id for id in ids if f"`{id}`" not in (SUITE / "docs/claims.md").read_text()] == []
 

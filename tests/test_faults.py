@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.plugin.runner import Runner
-from circuit_claims.record.schema import read_record
+from circuit_claims.record.reading import read_record
 from tests.kit import tiny
 from tests.kit.hub import set_offline
 

@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from circuit_claims.models.checkpoint import Checkpoint
-from circuit_claims.record.schema import read_record
+from circuit_claims.record.reading import read_record
 from tests.kit import planted
 
 
@@ -97,7 +97,7 @@ def test_snapshots_lie_beside_the_subject_and_catch_a_change(verify, options, tm
     assert verify(*options, "--dtype", "bfloat16", "-k", "snapshot").code == 0
     planted.build(tmp_path, negation_overshoots=True)
     done = verify(*options, "-k", "snapshot")
-    assert (done.code, "Delhi differs from its snapshot" in done.text) == (1, True)
+    assert (done.code, "refuted: snapshot[Delhi]" in done.text) == (1, True)
 
 
 @pytest.mark.parametrize("fault", ["corrupt", "refuted"])
@@ -117,12 +117,12 @@ def test_a_sweep_of_checkpoints_inherits_nothing_from_the_base(verify, options, 
     shutil.copytree("planted-model", "checkpoint-1", ignore=shutil.ignore_patterns("*token*"))
     planted.build(tmp_path, "better")
     done = verify(
-        *options, "--model", "checkpoint-1", "--model", "better-model", "-k", "baseline or fits", figures=True
+        *options, "--model", "checkpoint-1", "--model", "better-model", "-k", "baseline", figures=True
     )
     assert [done.verdicts(i)["baseline"] for i in range(3)] == ["refuted", "refuted", "holds"]
     assert [done.cases("baseline", i)["Delhi"].known for i in range(3)] == ["refuted", None, None]
-    assert done.code == 1
-    assert "baseline: refuted 3/4 -> holds 4/4 (Delhi holds)" in done.text
+    assert done.code == 0
+    assert "baseline: refuted: 3 of 4 hold -> holds: 4 of 4; Delhi holds" in done.text
     assert done.record.runs[1].provenance.tokenizer["name"] == "planted-model"
     assert "at each checkpoint" in (done.folder / "report.html").read_text()
 
@@ -220,9 +220,7 @@ def test_a_users_own_claims_land_in_the_record_and_cannot_pass_by_accident(optio
     }
     assert "4 failed, 2 passed" in done.stdout
     assert run.claim("constant").wording in Path("out/report.html").read_text()
-    assert (
-        run.provenance.command == "pytest test_mine.py --claims-study=currency --claims-subject=planted.toml"
-    )
+    assert run.provenance.command == "pytest test_mine.py --claims-subject=planted.toml"
 
 
 def test_an_unrelated_project_notices_nothing():

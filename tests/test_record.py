@@ -12,8 +12,10 @@ import pytest
 
 from circuit_claims.files import SUITE, sha256
 from circuit_claims.lab.drift import TOLERANCES, differences
-from circuit_claims.record.schema import read_record, schema
+from circuit_claims.record.reading import read_record
+from circuit_claims.record.schema import Record, schema
 from circuit_claims.record.store import save
+from circuit_claims.views.report import render
 from tests.kit import planted
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"
@@ -37,7 +39,9 @@ def test_provenance_names_what_ran_and_nothing_private(verify, options, tmp_path
     assert p.transcoders["sha256"]["layer_1.safetensors"] == sha256(
         tmp_path / "planted-transcoders/layer_1.safetensors"
     )
-    assert p.tests_sha256["tests_gpu/test_3_swap.py"] == sha256(SUITE / "tests_gpu/test_3_swap.py")
+    assert p.tests_sha256["tests_gpu/country_features/test_3_swap.py"] == sha256(
+        SUITE / "tests_gpu/country_features/test_3_swap.py"
+    )
     assert (p.engine, p.dtype, p.prompt_tokens["in London:"][0]) == ("fast", "float32", 2)
     assert {"torch", "transformers", "circuit-tracer", "circuit-claims"} <= set(p.versions)
     assert p.command == "circuit-claims verify --study=study.toml --subject=planted.toml -m 'not beyond'"
@@ -73,8 +77,8 @@ def test_what_format_1_stored_still_opens_and_gives_the_same_verdicts(verify, cl
 
 
 def test_a_newer_format_is_refused_by_name(cli):
-    Path("new.json").write_text('{"format": 2, "anything": []}')
-    assert "format 2 is newer" in cli("cite", "new.json").text
+    Path("new.json").write_text('{"format": 3, "anything": []}')
+    assert "format 3 is newer" in cli("cite", "new.json").text
 
 
 @pytest.mark.parametrize(
@@ -141,9 +145,9 @@ def test_a_record_whose_verdicts_disagree_with_its_measurements_fails(verify, cl
 
 def test_no_run_destroys_another_even_at_the_same_time(verify, options, tmp_path):
     record = verify(*options).record
-    others = [record.model_copy(update={"status": status, "runs": []}) for status in ("partial", "error")]
+    others = [Record(format=2, status="complete", runs=record.runs * n) for n in (0, 2)]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda each: save(each, tmp_path / "out"), others))
+        list(pool.map(lambda each: save(each, tmp_path / "out", render), others))
     kept = {read_record(path).digest() for path in Path("out").rglob("record.json")}
     assert kept == {each.digest() for each in (record, *others)}
 
@@ -157,7 +161,7 @@ def test_compare_fails_on_a_flip_and_says_what_moved(verify, cli, options, tmp_p
     done = cli("compare", "a", "b", "c")
     assert done.code == 1
     for part in (
-        "swap: holds 4/4 -> refuted",
+        "regression in swap: holds: 4 of 4 -> refuted",
         "swap:India: INR 1.000 -> 0.0",
         "transcoders.sha256.layer_1.safetensors",
     ):
@@ -177,8 +181,8 @@ def test_a_citation_says_what_failed_and_what_was_not_checked(verify, cli, tmp_p
         done.record.digest(),
         "no evidence about a real model",
         "not compared with circuit-tracer",
-        "refuted: baseline 3/4",
-        "1 of 4 cases of swap-erases",
+        "baseline was refuted: 3 of 4 hold",
+        "swap-erases holds: 3 of 3 (1 not tested)",
         "@misc{",
     ):
         assert part in text

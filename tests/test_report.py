@@ -57,7 +57,7 @@ def test_the_report_is_self_contained_and_fits_wide_and_narrow(cli):
         assert (page["overflow"], page["fetched"]) == (0, 0)
         assert len(page["images"]) == len(saved)
         assert all(page["images"])
-    assert "refuted 10/12" in page["table"]
+    assert "refuted: 10 of 12 hold" in page["table"]
     assert {link[1:] for link in page["links"] if link.startswith("#")} <= set(page["ids"])
     assert "https://www.neuronpedia.org/gemma-2-2b/20-gemmascope-transcoder-16k/9559" in page["links"]
 
@@ -99,7 +99,9 @@ def test_text_stays_text(verify, cli, options, tmp_path):
 def test_a_record_cannot_send_control_codes_to_the_terminal(verify, cli, options):
     verify(*options)
     record = json.loads(Path("out/record.json").read_text())
-    record["runs"][0]["subject"] = record["runs"][0]["claims"][0]["id"] = "\x1b]0;title\x07"
+    record["runs"][0]["claims"][0] |= {"id": "\x1b]0;title\x07", "verdict": "refuted"}
+    record["runs"][0]["claims"][0]["cases"][0]["holds"] = False
+    record["runs"][0]["left_out"].append("baseline")
     Path("evil.json").write_text(json.dumps(record))
     for done in (cli("cite", "evil.json"), cli("compare", "evil.json", "out"), verify("--subject=evil.json")):
         assert r"\x1b]0;title" in done.text

@@ -1,21 +1,13 @@
 """`discover`, `train` and `graph`, as commands."""
 
-import json
-import random
-import re
 import tomllib
 from pathlib import Path
 
 import pytest
 import tomlkit
-import torch
 
 import circuit_claims
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.files import sha256
-from circuit_claims.spec.subject import Subject
-from circuit_claims.swap.study import load_study
-from circuit_claims.tools.training import corpus, places
 from tests.kit import planted, tiny
 
 SOURCE = ["--study=study.toml", "--model=planted-model", "--transcoders=planted-transcoders"]
@@ -56,87 +48,8 @@ def test_contrasts_rule_out_features_that_fire_on_them(cli, tmp_path):
 def test_with_no_transcoders_neurons_are_the_features_under_their_own_rule(cli, verify, options):
     assert "India: 1/0\nUnited Kingdom: 1/1" in cli("discover", *SOURCE[:2], "--out=neurons.toml").text
     done = verify("--study=study.toml", "--subject=neurons.toml")
-    assert set(done.verdicts().values()) == {"holds"}
+    assert [id for id, verdict in done.verdicts().items() if verdict != "holds"] == ["snapshot"]
     assert "a different rule" in done.cases("selective")["London-India"].rule
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_train_is_seeded_and_circuit_tracer_runs_what_it_writes(cli, tmp_path, kind):
-    from circuit_tracer.transcoder.single_layer_transcoder import load_relu_transcoder
-
-    tiny.save_model(tmp_path / "model", kind)
-    rng = random.Random(0)
-    Path("text.txt").write_text("\n".join("".join(rng.choices("abcd ", k=30)) for _ in range(100)))
-    for out in ("a", "b"):
-        done = cli(
-            "train",
-            "--model=model",
-            "--text=text.txt",
-            "--features=64",
-            "--k=8",
-            "--layers=0",
-            f"--out={out}",
-        )
-    assert sha256(Path("a/layer_0.safetensors")) == sha256(Path("b/layer_0.safetensors"))
-    assert "weaker" in Path("a/README.md").read_text()
-    engine = FastEngine(
-        Subject(name="t", model=str(tmp_path / "model"), transcoders=str(tmp_path / "a")), "cpu"
-    )
-    hooks = [engine.dictionary.input_hook, engine.dictionary.output_hook]
-    x, y = engine.trace([engine.vocabulary.prompt("abd cab dab bad cad a cc d")], [0], hooks, last=False)[0]
-    theirs = load_relu_transcoder("a/layer_0.safetensors", 0, torch.device("cpu"))
-    assert (theirs(x) - y).square().sum() < 0.6 * (y - y.mean(0)).square().sum(), done.text
-    assert "is not empty" in cli("train", "--model=model", "--out=a").text
-
-
-def test_train_refuses_too_little_text(cli, options):
-    Path("text.txt").write_text("a few words\n" * 500)
-    assert "too little text" in cli("train", "--model=planted-model", "--text=text.txt", "--out=a").text
-
-
-def test_the_corpus_leaves_out_the_template_and_every_tested_city():
-    prompts, shares = corpus.generate(60_000, 0)
-    currency, world = load_study("currency"), load_study("world")
-    banned = (
-        places.reserved(currency)
-        | set(world.members)
-        | {"Bombay", "Madras", "Calcutta", "Bengaluru", "Paris", "Tokyo"}
-    )
-    text = "\n".join(set(prompts))
-    words = {part.strip() for part in re.split(r"[:=/|;,\n]", text)}
-    assert not [city for city in banned if any(f" {city} " in f" {part} " for part in words if city in part)]
-    assert "::" not in text
-    assert len(shares) >= 100
-    assert max(shares.values()) < 1.5 * min(shares.values())
-
-
-def test_the_world_study_follows_its_rules():
-    study = load_study("world")
-    for country, (name, group) in zip(places.world(), study.groups.items(), strict=True):
-        assert (name, group.answer, list(group.members)) == (
-            country.name,
-            country.ticker,
-            places.tested(country),
-        )
-        assert set(group.discovery) == set(country.cities[:8]) - set(group.members)
-        assert group.development == (country.iso in places.development())
-        assert study.donor(name) in group.discovery
-    assert len(study.groups) >= 60
-
-
-def test_a_graph_pins_the_supernode_and_reads_back(cli, options):
-    done = cli("graph", *options, "--out=graphs")
-    path = Path(done.text.split()[-1])
-    graph = json.loads(path.read_text())
-    assert graph["qParams"]["supernodes"] == [["United Kingdom", "1_2_5", "1_3_5"]]
-    assert set(graph["qParams"]["pinnedIds"]) <= {node["node_id"] for node in graph["nodes"]}
-    other = cli("graph", *options, "--member=Delhi", "--out=graphs").text.split()[-1]
-    assert len(json.loads(Path("graphs/graph-metadata.json").read_text())["graphs"]) == 2
-    cli("discover", *SOURCE, "--from-graph", path, "--from-graph", other, "--out=found.toml")
-    assert (
-        circuit_claims.load("found.toml").subject.supernodes
-        == circuit_claims.load("planted.toml").subject.supernodes
-    )
 
 
 @pytest.mark.parametrize(("flaws", "verdict"), [({}, "holds"), ({"inert": True}, "refuted")])

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.extras import installed
 from circuit_claims.files import SUITE, sha256
+from circuit_claims.spec.finding import load_study
 from circuit_claims.spec.subject import Subject
-from circuit_claims.swap.study import load_study
 from circuit_claims.tools.training.settings import Settings
 from tests.kit import tiny
 

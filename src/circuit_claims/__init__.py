@@ -4,17 +4,27 @@ Names load on first use: pytest imports this package in every run of its environ
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from circuit_claims.errors import ClaimsError, NotTested, Refuted
-    from circuit_claims.lab.lab import Lab, load
-    from circuit_claims.lab.outcome import Outcome, Result, every, exceeds, require
+    from circuit_claims.lab.lab import Lab
+    from circuit_claims.lab.outcome import Outcome, every, exceeds, require
+    from circuit_claims.lab.result import Result
+    from circuit_claims.record.jobs import load
+    from circuit_claims.spec.charts import Heatmap, Table
+    from circuit_claims.spec.finding import Finding, Fixture, register
     from circuit_claims.spec.request import Edit, Request, Steer, Watch
+    from circuit_claims.spec.study import Study
+    from circuit_claims.views.drawing import Drawing
 
 __all__ = [
     "ClaimsError",
+    "Drawing",
     "Edit",
+    "Finding",
+    "Fixture",
+    "Heatmap",
     "Lab",
     "NotTested",
     "Outcome",
@@ -22,16 +32,33 @@ __all__ = [
     "Request",
     "Result",
     "Steer",
+    "Study",
+    "Table",
     "Watch",
     "every",
     "exceeds",
     "load",
+    "register",
     "require",
 ]
+_MODULES = (
+    "errors",
+    "spec.request",
+    "spec.study",
+    "spec.charts",
+    "spec.finding",
+    "lab.outcome",
+    "lab.result",
+    "lab.lab",
+    "record.jobs",
+    "views.drawing",
+)
+"""Quickest to import first."""
 
 
-def __getattr__(name: str) -> Any:
-    for module in ("errors", "spec.request", "lab.outcome", "lab.lab") if name in __all__ else ():
-        if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-            return found
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for module in _MODULES:
+            if found := getattr(import_module(f"{__name__}.{module}"), name, None):
+                return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,7 @@
-"""Keeps the garbage collector from taking a third of a short run."""
+"""Keeps the garbage collector from taking a third of a short run. Only our own commands and claim runs use it."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 
@@ -11,15 +10,3 @@ def collect_seldom() -> Callable[[], None]:
     before = gc.get_threshold()
     gc.set_threshold(500_000, *before[1:])
     return partial(gc.set_threshold, *before)
-
-
-@contextmanager
-def long_lived() -> Iterator[None]:
-    """For importing torch, whose objects no later collection then has to walk."""
-    restore = collect_seldom()
-    gc.collect()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        restore()

@@ -13,6 +13,10 @@ class NotTested(Exception):
     """The case cannot be judged, for the reason given: a wrong baseline leaves nothing to break."""
 
 
+class Untrusted(NotTested):
+    """The doubt reaches beyond this case, so its claim cannot hold on the strength of the others."""
+
+
 class Unavailable(NotTested):
     """The case was not measured and nobody expected it to be, as when a replayed source lacks it."""
 

@@ -10,15 +10,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from circuit_claims.errors import ClaimsError
 
 _PACKAGE = Path(__file__).parent
-SUITE = _PACKAGE / "_suite" if (_PACKAGE / "_suite").is_dir() else _PACKAGE.parents[1]
+INSTALLED = (_PACKAGE / "_suite").is_dir()
+SUITE = _PACKAGE / "_suite" if INSTALLED else _PACKAGE.parents[1]
 """Holds claims/, fixtures/ and tests_gpu/: inside the package once installed, else the checkout."""
+SUITE_TESTS = SUITE / "tests_gpu"
 
 
 def _tidy(text: str) -> str:
@@ -54,7 +56,6 @@ class Typed(Frozen):
         return table
 
 
-M = TypeVar("M", bound=BaseModel)
 _PLAINLY = {
     "missing": "is missing: add it",
     "tuple_type": "write a list, in square brackets",
@@ -101,10 +102,15 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
-def read_toml(path: Path, model: type[M]) -> M:
+def read_toml(path: Path) -> dict[str, Any]:
     """Reads a study or subject, which is named after its file unless it says otherwise."""
     with explained(path):
-        return model.model_validate({"name": path.stem} | tomllib.loads(read_text(path)))
+        return {"name": as_text(path.stem)} | tomllib.loads(read_text(path))
+
+
+def as_text(name: str) -> str:
+    """A path or argument as text: in an ASCII locale, Python leaves its other bytes as lone surrogates."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def write(path: Path, content: str | bytes) -> None:

@@ -9,14 +9,15 @@ Gemma normalises what each attention and MLP writes, so a lone active neuron alw
 With sizes that are powers of two, bfloat16 then gives the same logits on any device, and a printed tie stays one.
 """
 
-import json
 from dataclasses import dataclass
 
 import torch
 import transformers
 from safetensors.torch import save_file
 
-from circuit_claims.files import SUITE
+import circuit_claims
+from circuit_claims.swap.experiment import BASELINE, Condition
+from circuit_claims.swap.trial import trial
 from tests.kit import gemma, tiny
 
 
@@ -33,18 +34,17 @@ class Printed:
 
 def printed() -> dict[str, Printed]:
     """The only place that reads the author's figures."""
-    figures = json.loads((SUITE / "claims/published-figures.json").read_bytes())
+    lab = circuit_claims.load("gemma-2-2b-published", study="currency")
     found = {}
-    for name, country in figures["countries"].items():
-        for city in country["cities"]:
-            row = figures["cities"][city]
-            activations = {tuple(map(int, id.split("/"))): value for id, value in row["activations"].items()}
-            top = {
-                "baseline": [row["baseline_top"], *row.get("baseline_runners_up", [])],
-                "negated": [(row["top_after_negating"][name], None)],
-                "swap": row["top5_after_swap"],
-            }
-            found[city] = Printed(name, city == country["donor"], activations, top)
+    for city, country in lab.study.members.items():
+        [other] = lab.study.others(city)
+        conditions = BASELINE, Condition("negate", country), Condition("swap", other)
+        measured = [trial(lab, city, condition).measurement for condition in conditions]
+        watched = ((watch.features, measured[0].activations[watch.name]) for watch in measured[0].watch)
+        activations = {feature: value for each in watched for feature, value in zip(*each, strict=True)}
+        tops = ([(token.text, token.p) for token in m.top_tokens] for m in measured)
+        top = dict(zip(CONDITIONS, tops, strict=True))
+        found[city] = Printed(country, city == lab.study.donor(country), activations, top)
     return found
 
 

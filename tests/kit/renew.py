@@ -4,7 +4,8 @@ import json
 import re
 
 from circuit_claims.files import SUITE
-from circuit_claims.record.schema import read_record, schema
+from circuit_claims.record.reading import read_record
+from circuit_claims.record.schema import schema
 from circuit_claims.views import terminal
 
 RECORD = SUITE / "docs" / "smollm2-360m.record.json"

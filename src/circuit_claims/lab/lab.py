@@ -1,77 +1,69 @@
-"""Where a job's measurements come from, and the log of all that it took."""
+"""Where a test's measurements come from, and the log of all that it took."""
 
-import gc
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache, cached_property
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-from circuit_claims.collector import long_lived
-from circuit_claims.errors import ClaimsError, NotTested, Unavailable
-from circuit_claims.files import explained, suggest
-from circuit_claims.lab.outcome import TOP, Result
+from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Unsupported
+from circuit_claims.files import SUITE, explained
+from circuit_claims.lab import drift
+from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.published import Published
 from circuit_claims.lab.replay import Replay
-from circuit_claims.record.jobs import Job, Options, jobs
-from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Source, Steer, Watch
-from circuit_claims.spec.subject import Dtype, Subject
-from circuit_claims.swap.protocol import Protocol
+from circuit_claims.lab.result import TOP, Result
+from circuit_claims.spec.options import Options
+from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Steer, Watch
+from circuit_claims.spec.study import Study
+from circuit_claims.spec.subject import Subject
 
 if TYPE_CHECKING:
     from circuit_claims.engine.base import Engine
     from circuit_claims.engine.fast import FastEngine
 
 T = TypeVar("T")
+_ABSENT = "the source has no such measurement"
 
 
-class Bench:
-    """Holds one engine at a time, so that a model is freed before the next one loads."""
+class Results:
+    """Many results, found by the `member` and `condition` labels of their requests."""
 
-    def __init__(self, worker: int = 0) -> None:
-        self.worker = worker
-        self.visibly: Callable[[], AbstractContextManager[Any]] = nullcontext
-        """Surrounds slow work, so that its progress reaches the terminal past pytest's capture."""
-        self.notes: dict[object, float] = {}
-        """Small results that outlive the model on which they were measured."""
-        self.kind: str | None = None
-        self._key: object = None
-        self._engine: Engine | None = None
+    def __init__(
+        self, measurements: Iterable[Measurement | None], used: Callable[[Measurement], None]
+    ) -> None:
+        self._found = {(m.member, m.condition): m for m in measurements if m}
+        self._used = used
 
-    def engine(self, subject: Subject, kind: str, device: str | None) -> "Engine":
-        key = subject.model, subject.transcoders, subject.dtype, kind, device
-        if self._engine is None or key != self._key:
-            if self._engine:
-                self._engine = None
-                gc.collect()
-            self._engine, self._key = _engine_class(kind)(subject, device, self.worker), key
-            self.kind = kind
-        if self._engine.subject is not subject:
-            self._engine.use(subject)
-        return self._engine
+    def get(self, member: str | None, condition: str) -> Result | None:
+        if (measurement := self._found.get((member, condition))) is None:
+            return None
+        self._used(measurement)
+        return Result(measurement)
 
-
-@cache
-def _engine_class(kind: str) -> "Callable[..., Engine]":
-    if kind not in ("fast", "circuit-tracer"):
-        raise ClaimsError(f"there is no engine {kind!r}: use fast or circuit-tracer")
-    with long_lived():
-        from circuit_claims.engine.fast import FastEngine
-        from circuit_claims.engine.reference import ReferenceEngine
-    return FastEngine if kind == "fast" else ReferenceEngine
+    def __getitem__(self, labels: tuple[str | None, str]) -> Result:
+        if (result := self.get(*labels)) is None:
+            raise Unavailable(_ABSENT)
+        return result
 
 
 class Lab:
     """One study on one subject, measured or replayed. Nothing loads until something is asked of it."""
 
-    def __init__(self, job: Job, bench: Bench | None = None) -> None:
-        self.job, self.study, self.subject = job, job.study, job.subject
-        self.bench = bench or Bench()
+    def __init__(
+        self, study: Study, subject: Subject, options: Options, engines: Engines, replay: Replay | None = None
+    ) -> None:
+        self.study, self.subject, self.options, self.engines = study, subject, options, engines
+        self.replay = replay
+        self.replayed = bool(replay or subject.figures)
         self.measurements: list[Measurement] = []
         self.derived: dict[str, Any] = {}
         self.setup: dict[str, Any] = {}
-        """The engine's part of the provenance."""
-        self._memo: dict[object, Any] = {}
+        """The source's part of the provenance."""
+        self.asked: list[Result] = []
+        """What `run` and `measure` have returned since the current test began."""
+        self._logged: set[int] = set()
+        self._memo: dict[Hashable, object] = {}
         self._failure: ClaimsError | None = None
 
     def run(
@@ -84,8 +76,11 @@ class Lab:
         top: int = TOP,
     ) -> Result:
         """One prompt, with any edits. `watch` takes the names of the subject's supernodes too."""
-        if isinstance(answers, str) or isinstance(watch, str):
-            raise ClaimsError("`answers` and `watch` take lists, not a single string")
+        if isinstance(answers, str) or isinstance(watch, str | Watch):
+            raise ClaimsError("`answers` and `watch` take lists: put even a single one in square brackets")
+        for edit in edits:
+            if not isinstance(edit, Edit | Steer):
+                raise ClaimsError(f"run() takes a prompt and then edits, one by one, and got {edit!r:.60}")
         watched = tuple(Watch(name=w, features=self.supernode(w)) if isinstance(w, str) else w for w in watch)
         with explained("request"):
             request = Request(
@@ -98,22 +93,61 @@ class Lab:
             )
         return self.measure([request])[0]
 
-    def measure(self, requests: Sequence[Request]) -> list[Result]:
+    def measure(self, requests: Iterable[Request]) -> list[Result]:
         """Many requests in one batch, which is far faster than one by one."""
-        return [_result(m) for m in self.once(tuple(requests), lambda: self._take(requests))]
+        if isinstance(requests, str | Request):
+            raise ClaimsError("measure() takes a list of requests: for a single prompt, use run()")
+        batch = tuple(requests)
+        for request in batch:
+            if not isinstance(request, Request):
+                raise ClaimsError(
+                    f"measure() takes a list of requests, such as [Request(prompt=...)], and got {request!r:.60}"
+                )
+        taken = self.once(batch, lambda: self._take(batch, self.study.answers))
+        results = [Result(measurement) for measurement in taken if measurement]
+        if len(results) < len(batch):
+            raise Unavailable(_ABSENT)
+        self.asked += results
+        return results
 
     def supernode(self, name: str) -> tuple[Feature, ...]:
         return self.subject.supernode(name)
 
-    @cached_property
-    def protocol(self) -> Protocol:
-        return Protocol(self.study, self.subject)
+    def matches_figures(self, results: Mapping[str, Result], donors: Iterable[Result] = ()) -> Outcome:
+        """Whether these labelled results are those in the subject's `compare_with` file, up to rounding."""
 
-    def once(self, key: object, compute: Callable[[], T]) -> T:
+        def pair(result: Result) -> drift.Pair:
+            if (printed := self.authors.counterpart(result.measurement)) is None:
+                raise NotTested("the author ran another prompt, or other edits")
+            outlines = drift.outline(printed), drift.outline(result.measurement)
+            for each in outlines:  # notebooks often print tokens without their spaces
+                each["top"] = [(text.strip(), p) for text, p in each["top"]]
+            return drift.Pair(result.measurement, *outlines)
+
+        pairs = {label: pair(result) for label, result in results.items()}
+        tolerance = self.authors.tolerance(self.subject.dtype)
+        return drift.agree(pairs, tolerance, self.thresholds, map(pair, donors))
+
+    @cached_property
+    def authors(self) -> Published:
+        """The figures that this subject replays, or else those that it should reproduce."""
+        if not (path := self.subject.figures or self.subject.compare_with):
+            raise Unavailable(f"{self.subject.name} names no figures: add `compare_with` to its file")
+        return Published(SUITE / path if (SUITE / path).exists() else Path(path).expanduser())
+
+    def thresholds(self, prompt: str, features: Sequence[Feature]) -> list[float] | None:
+        """Where features start to fire. None if a replayed source does not say."""
+        name = drift.thresholds_name(prompt, features)
+        try:
+            return self.derive(name, lambda: self.engine().thresholds(prompt, features))
+        except Unavailable:
+            return None
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Remembers a result, or a failure, for the rest of the run."""
         if key not in self._memo:
             try:
-                with self.bench.visibly():
+                with self.engines.visibly():
                     self._memo[key] = compute()
             except (ClaimsError, NotTested) as failure:
                 self._memo[key] = type(failure)(*failure.args)  # without the frames, which hold tensors
@@ -121,35 +155,25 @@ class Lab:
             raise type(kept)(*kept.args)
         return cast(T, kept)
 
-    def batch(self, name: str, build: Callable[[], Sequence[Request]]) -> "Batch":
-        """A fixed batch, measured whole however few tests read it, so rounding never depends on selection."""
+    def batch(self, name: str, build: Callable[[], Sequence[Request]], among: Sequence[str] = ()) -> Results:
+        """A fixed batch, measured whole however few tests read it, so rounding never depends on selection.
 
-        def take() -> Batch:
-            requests = build()
-            return Batch(zip(requests, self._take(requests), strict=True))
+        `among` are the answers that its predictions may be, in place of the study's.
+        """
+        return self.once(name, lambda: Results(self._take(build(), among or self.study.answers), self._log))
 
-        return self.once(name, take)
-
-    def generated(self, prefix: str, build: "Callable[[FastEngine], Sequence[Request]]") -> "Batch":
-        """A batch whose requests depend on the weights. A replay finds it by its conditions' `prefix`."""
-
-        def recall() -> Batch:
-            stored = self.job.stored.measurements if self.job.stored else []
-            if not (found := [m for m in stored if m.condition.startswith(prefix)]):
-                raise Unavailable(_ABSENT)
-            self.measurements += found
-            return Batch((m, m) for m in found)
-
-        if self.job.replayed:
-            return self.once(prefix, recall)
-        return self.batch(prefix, lambda: build(self.fast_engine()))
+    def generated(self, name: str, build: "Callable[[FastEngine], Sequence[Request]]") -> Results:
+        """A batch whose requests depend on the weights. A replay finds its results by their labels."""
+        if replay := self.replay:
+            return self.once(Replay, lambda: Results(replay.measurements, self._log))
+        return self.batch(name, lambda: build(self.fast_engine()))
 
     def derive(self, name: str, compute: Callable[[], T]) -> T:
         """A result that needs the weights but is no measurement. It must be JSON, for the record."""
-        if not self.job.replayed:
+        if not self.replayed:
             self.derived[name] = self.once(name, compute)
-        elif self.job.stored and name in self.job.stored.derived:
-            self.derived[name] = self.job.stored.derived[name]
+        elif self.replay and name in self.replay.derived:
+            self.derived[name] = self.replay.derived[name]
         else:
             raise Unavailable(_ABSENT)
         return cast(T, self.derived[name])
@@ -157,88 +181,54 @@ class Lab:
     def engine(
         self, kind: str | None = None, check: Sequence[Request] = (), subject: Subject | None = None
     ) -> "Engine":
-        """Loaded. A subject that fails to load is not tried again."""
-        if self.job.replayed:
+        """Loaded, once the requests in `check` prove valid. A subject that fails to load is not tried again."""
+        if self.replayed:
             raise Unavailable("a replayed source has no model")
-        options = self.job.options
         engine = self._loading(
-            lambda: self.bench.engine(subject or self.subject, kind or options.engine, options.device)
+            lambda: self.engines.get(
+                subject or self.subject, kind or self.options.engine, self.options.device
+            )
         )
         engine.check(check)
         self._loading(engine.load)
         return engine
 
     def fast_engine(self) -> "FastEngine":
-        if self.job.options.engine != "fast":
+        if self.options.engine != "fast":
             raise Unavailable("this needs the default engine")
         return cast("FastEngine", self.engine())
 
     def need_every_layer(self, engine: "Engine") -> None:
-        if engine.dictionary.downloads_beyond(self.subject.layers) and not self.job.options.download_all:
+        if engine.dictionary.downloads_beyond(self.subject.layers) and not self.options.download_all:
             raise Unavailable("this would download every transcoder layer: allow it with --download-all")
 
     def _loading(self, step: Callable[[], T]) -> T:
-        if not self._failure:
-            try:
-                return step()
-            except ClaimsError as error:
-                self._failure = ClaimsError(*error.args)
-        raise ClaimsError(*self._failure.args)
+        if self._failure:
+            raise ClaimsError(*self._failure.args)
+        try:
+            return step()
+        except Unsupported:
+            raise  # the other engine can still run this subject
+        except ClaimsError as error:
+            self._failure = ClaimsError(*error.args)
+            raise
 
-    @cached_property
-    def replay(self) -> Source | None:
-        if self.job.stored:
-            return Replay(self.job.stored)
-        return Published(Path(self.subject.figures)) if self.subject.figures else None
-
-    def _take(self, requests: Sequence[Request]) -> Sequence[Measurement | None]:
+    def _take(self, requests: Sequence[Request], among: Sequence[str]) -> Sequence[Measurement | None]:
+        taken: Sequence[Measurement | None]
         if self.replay:
             taken = self.replay.measure(requests)
+        elif self.subject.figures:
+            taken = self.authors.measure(requests)
+            self.setup["replay_of"] = self.authors.file.source
         else:
             engine = self.engine(check=requests)
-            taken = engine.measure(requests)
+            taken = engine.measure(requests, among)
             engine.describe(self.setup, requests)
-        self.measurements += filter(None, taken)
+        for measurement in filter(None, taken):
+            self._log(measurement)
         return taken
 
-
-_ABSENT = "the source has no such measurement"
-
-
-def _result(measurement: Measurement | None) -> Result:
-    if measurement is None:
-        raise Unavailable(_ABSENT)
-    return Result(measurement)
-
-
-class Batch:
-    """Results by member and condition."""
-
-    def __init__(self, pairs: Any) -> None:
-        self._found: dict[str | None, dict[str, Measurement | None]] = {}
-        for setting, measurement in pairs:
-            self._found.setdefault(setting.member, {})[setting.condition] = measurement
-
-    def __getitem__(self, key: tuple[str, str]) -> Result:
-        return _result(self._found.get(key[0], {}).get(key[1]))
-
-    def under(self, member: str, prefix: str) -> Mapping[str, Result]:
-        """The member's results whose condition starts with `prefix`, by the rest of it."""
-        found = self._found.get(member, {})
-        return {c.removeprefix(prefix): _result(m) for c, m in found.items() if c.startswith(prefix)}
-
-
-def load(
-    subject: str,
-    *,
-    study: str | None = None,
-    model: str | None = None,
-    device: str | None = None,
-    dtype: Dtype | None = None,
-    engine: str = "fast",
-) -> Lab:
-    """The `lab` fixture, for a notebook. `subject` is a built-in name, a subject file or a record."""
-    if dtype not in (None, *(dtypes := ("float32", "bfloat16", "float16"))):
-        raise ClaimsError(f"there is no dtype {dtype!r}: {suggest(str(dtype), dtypes)}")
-    studies, models = (study,) if study else (), (model,) if model else ()
-    return Lab(jobs(Options(studies, (str(subject),), models, device, dtype, engine))[-1])
+    def _log(self, measurement: Measurement) -> None:
+        if id(measurement) not in self._logged:
+            self._logged.add(id(measurement))
+            self.measurements.append(measurement)

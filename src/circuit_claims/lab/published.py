@@ -1,100 +1,119 @@
 """An author's printed figures as measurements. Nothing is filled in: what was not printed is null."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import Field, model_validator
 
-from circuit_claims.files import explained, read_text
-from circuit_claims.spec.request import Measurement, Request, Setting, Token
-from circuit_claims.spec.subject import Subject
-from circuit_claims.swap.protocol import Protocol
-from circuit_claims.swap.study import Group, Study
+from circuit_claims.files import Typed, explained, read_text
+from circuit_claims.lab.drift import Tolerance
+from circuit_claims.spec.options import Dtype
+from circuit_claims.spec.request import Edit, Measurement, Request, Setting, Steer, Token
 
-Ranking = list[tuple[str, float]]
-
-
-class _Country(BaseModel):
-    ticker: str
-    cities: tuple[str, ...]
-    donor: str
-    features: list[str]
+_BETWEEN_SETUPS = {
+    "float32": Tolerance(2e-3, 1e-3),
+    "float16": Tolerance(0.047, 0.01, 0.002),
+    "bfloat16": Tolerance(0.375, 0.05, 0.01),
+}
+"""In half precision, three steps of a logit. In bfloat16, 5% of an activation is 4 to 9 of its steps."""
 
 
-class _City(BaseModel):
-    baseline_top: tuple[str, float]
-    baseline_runners_up: Ranking = []
-    activations: dict[str, float]
-    top_after_negating: dict[str, str]
-    top5_after_swap: Ranking
+class Precision(Typed):
+    """The last digit that was printed, and the dtype in which the numbers were computed."""
+
+    probability: float = Field(gt=0)
+    activation: float = Field(0.0, ge=0)
+    dtype: Dtype = "float32"
 
 
-class Figures(BaseModel):
-    source: dict[str, str]
-    template: str
-    countries: dict[str, _Country]
-    cities: dict[str, _City]
+class Printed(Typed):
+    """What was printed for one prompt under one set of edits."""
+
+    prompt: str
+    edits: tuple[Edit | Steer, ...] = ()
+    attention: Literal["frozen", "free"] = "frozen"
+    top: tuple[tuple[str, Annotated[float, Field(ge=0, le=1)] | None], ...] = Field(min_length=1)
+    """The likeliest next tokens, best first, each with its probability if that was printed."""
+    activations: dict[str, float] = {}
+    """At the last token, by `layer/feature`."""
+
+    @model_validator(mode="after")
+    def _best_first(self) -> Self:
+        known = [p for _, p in self.top if p is not None]
+        if known != sorted(known, reverse=True):
+            raise ValueError("top: list the likeliest token first")
+        return self
+
+
+class PrintedFigures(Typed):
+    source: dict[str, str] = Field(min_length=1)
+    note: str | None = None
+    precision: Precision
+    figures: tuple[Printed, ...]
     transcoder_sha256: dict[int, str] = {}
-
-    def protocol(self) -> Protocol:
-        """What the author ran. A study that differs from it finds no figures."""
-        groups = {name: Group(answer=c.ticker, members=c.cities) for name, c in self.countries.items()}
-        donors = {name: country.donor for name, country in self.countries.items()}
-        supernodes: Any = {
-            name: [tuple(map(int, feature.split("/"))) for feature in country.features]
-            for name, country in self.countries.items()
-        }
-        study = Study(name="published", template=self.template, groups=groups, donors=donors)
-        return Protocol(study, Subject(name="published", model=self.source["setup"], supernodes=supernodes))
 
 
 class Published:
     def __init__(self, path: Path) -> None:
         with explained(path):
-            self.figures = Figures.model_validate_json(read_text(path))
-            self._printed = {r.key for r in self.figures.protocol().conditions("baseline", "negate-own")}
-            self._printed |= {r.key for r in self.figures.protocol().conditions("negate-other", "swap")}
+            self.file = PrintedFigures.model_validate_json(read_text(path))
+            self._printed = {_experiment(printed): printed for printed in self.file.figures}
+            if len(self._printed) < len(self.file.figures):
+                raise ValueError("figures: two have the same prompt and edits: join them")
 
     def measure(self, requests: Sequence[Request]) -> list[Measurement | None]:
-        return [self._measurement(r) if r.key in self._printed else None for r in requests]
+        found = ((request, self._printed.get(_experiment(request))) for request in requests)
+        return [_measurement(request, printed) if printed else None for request, printed in found]
 
-    def find(self, live: Measurement) -> Measurement | None:
-        """The author's counterpart of a live measurement."""
+    def counterpart(self, live: Measurement) -> Measurement | None:
         setting = {name: getattr(live, name) for name in Setting.model_fields}
         return self.measure([Request(**setting, answers=tuple(live.answers))])[0]
 
-    def _measurement(self, request: Request) -> Measurement:
-        city = self.figures.cities[request.member or ""]
-        condition, _, group = request.condition.partition(":")
-        activations = {}
-        top: Sequence[tuple[str, float | None]]
-        if condition == "baseline":
-            top = [city.baseline_top, *city.baseline_runners_up]
-            for watch in request.watch:
-                activations[watch.name] = [city.activations[f"{layer}/{i}"] for layer, i in watch.features]
-        else:
-            top = city.top5_after_swap if condition == "swap" else [(city.top_after_negating[group], None)]
-        # The notebook strips spaces, so a text may be listed twice: the first is its likeliest spelling.
-        likeliest = {text.strip(): p for text, p in reversed(top)}
-        prediction, best = top[0][0].strip(), top[0][1]
-        lead = _log_ratio(best, top[1][1] if len(top) > 1 else None)
-        return request.answered(
-            prediction=prediction,
-            lead=lead,
-            top_tokens=[
-                Token(
-                    id=None, text=text, p=p, spells=text.strip() if text.strip() in request.answers else None
-                )
-                for text, p in top
-            ],
-            answers={answer: likeliest.get(answer) for answer in request.answers},
-            margins={
-                a: lead if a == prediction else _log_ratio(likeliest.get(a), best) for a in request.answers
-            },
-            activations=activations,
+    def tolerance(self, dtype: Dtype) -> Tolerance:
+        """How far a run in `dtype` may be from these figures."""
+        printed = self.file.precision
+        coarser = max(_BETWEEN_SETUPS[printed.dtype], _BETWEEN_SETUPS[dtype])
+        return coarser._replace(
+            floor=max(coarser.floor, printed.probability), activation_floor=printed.activation / 2
         )
+
+
+def _experiment(setting: Setting | Printed) -> Hashable:
+    """What was run, whatever it is called and in whatever order an edit lists its features."""
+    edits = tuple(
+        edit.model_copy(update={"features": tuple(sorted(edit.features))}) if isinstance(edit, Edit) else edit
+        for edit in setting.edits
+    )
+    return setting.prompt, edits, setting.attention if edits else None
+
+
+def _measurement(request: Request, printed: Printed) -> Measurement:
+    activations = {}
+    for watch in request.watch:
+        names = [f"{layer}/{index}" for layer, index in watch.features]
+        if watch.position == -1 and all(name in printed.activations for name in names):
+            activations[watch.name] = [printed.activations[name] for name in names]
+
+    def spells(text: str) -> str | None:
+        return next((answer for answer in (text, text.strip()) if answer in request.answers), None)
+
+    # A text may be listed once for each of its spellings: the first is the likeliest.
+    likeliest = {spelling: p for text, p in reversed(printed.top) for spelling in (text, text.strip())}
+    first, best = printed.top[0]
+    lead = _log_ratio(best, printed.top[1][1] if len(printed.top) > 1 else None)
+    return request.answered(
+        prediction=first.strip(),
+        lead=lead,
+        top_tokens=[Token(id=None, text=text, p=p, spells=spells(text)) for text, p in printed.top],
+        answers={answer: likeliest.get(answer) for answer in request.answers},
+        margins={
+            answer: lead if answer in (first, first.strip()) else _log_ratio(likeliest.get(answer), best)
+            for answer in request.answers
+        },
+        activations=activations,
+    )
 
 
 def _log_ratio(p: float | None, q: float | None) -> float | None:

@@ -1,267 +1,273 @@
-"""Gives each claim test one case for every job and member, and plans the record from them."""
+"""Gives each claim test one pytest item for every job and case."""
 
 import inspect
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import pytest
 
-from circuit_claims.collector import collect_seldom
-from circuit_claims.errors import ClaimsError, Refuted
-from circuit_claims.files import SUITE, slug, suggest
-from circuit_claims.plugin import is_claim
-from circuit_claims.record.jobs import Job, Options, jobs
-from circuit_claims.record.provenance import provenance
-from circuit_claims.record.schema import NOT_RUN, Case, Claim, Origin, Run
-from circuit_claims.spec.subject import locate, shareable
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import as_text, slug, suggest
+from circuit_claims.lab.outcome import Outcome
+from circuit_claims.plugin.declaration import Declaration, case_id, declared
+from circuit_claims.plugin.shared import COLLECTED
+from circuit_claims.record.jobs import Job, check_checkpoints, jobs
+from circuit_claims.record.reading import read_record
+from circuit_claims.record.schema import Run
+from circuit_claims.spec.finding import findings, load_study
+from circuit_claims.spec.options import Options
+from circuit_claims.spec.study import Study
+from circuit_claims.spec.subject import KNOWN, locate
 from circuit_claims.views.words import printable
 
-SUITE_TESTS = SUITE / "tests_gpu"
-_EACH_PAIR = {"other", "swap", "zero_swap", "other_negated"}
-_EACH_MEMBER = {"member", "baseline", "negated"}
 
+@dataclass(eq=False, repr=False)
+class Check:
+    """The `check` of one job and case. It is a parameter, so that no other fixture of its name is in the way."""
 
-class Spec(NamedTuple):
-    """One case of a claim."""
+    collection: "Collection"
+    claim: Declaration
+    job: Job
+    case: object
+    pytest_id: str
 
-    id: str
-    member: str | None = None
-    other: str | None = None
-    variant: str | None = None
+    def __call__(self, outcome: Outcome) -> None:
+        self.collection.judge(outcome)
 
 
 @dataclass
 class Planned:
     """A collected claim test: where it belongs in the record."""
 
+    claim: Declaration
     job: Job
-    spec: Spec
-    claim: str
-    case: str
+    case: object
+    case_id: str
     wording: str
-    origin: Origin
 
     @property
     def label(self) -> str:
-        return f"{self.claim}[{self.case}]"
+        return f"{self.claim.id}[{self.case_id}]"
+
+    @property
+    def member(self) -> str | None:
+        member = getattr(self.case, "member", None)
+        return None if member is None else str(member)
 
 
 PLANNED = pytest.StashKey[Planned]()
 
 
-def _options(config: pytest.Config) -> Options:
-    given = {name: getattr(config.option, f"claims_{name}") for name in vars(Options())}
-    typed: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v}
-    return Options(**typed)
+def options_of(config: pytest.Config) -> Options:
+    given = {f.name: getattr(config.option, f"claims_{f.name}", None) for f in fields(Options)}
+    typed: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v}
+    return Options(**typed, beyond=not re.search(r"\bnot\s+beyond\b", config.option.markexpr))
 
 
 def check_options(config: pytest.Config) -> None:
+    options = options_of(config)
     try:
-        jobs(_options(config))
+        studies: dict[str | None, Study] = {name: load_study(name) for name in options.study}
+        check_checkpoints(jobs(options, studies or {None: Study(name="any")}))
     except ClaimsError as error:
         raise pytest.UsageError(printable(str(error))) from None
 
 
-@dataclass(eq=False)
 class Collection:
-    config: pytest.Config
-    options: Options
-    jobs: list[Job] = field(default_factory=list)
-    _by_options: dict[Options, list[Job]] = field(default_factory=dict)
-    _items: list[pytest.Item] = field(default_factory=list)
-    problem: str | None = None
+    judge: Callable[[Outcome], None]
+    """The runner's."""
 
-    @classmethod
-    def of(cls, config: pytest.Config) -> "Collection":
-        """The run's one collection. The first call switches on the fixtures and the rest of the plugin."""
-        if found := config.pluginmanager.get_plugin(__name__):
-            return cast(Collection, found)
-        from circuit_claims.plugin import fixtures
-        from circuit_claims.plugin.runner import Runner
-
-        collection = cls(config, _options(config))
-        config.add_cleanup(collect_seldom())
-        config.addinivalue_line("markers", "gpu: needs real weights")
-        config.pluginmanager.register(collection, __name__)
-        config.pluginmanager.register(Runner(collection), "circuit_claims.plugin.runner")
-        config.pluginmanager.register(fixtures)
-        return collection
-
-    def _jobs(self, mark: pytest.Mark, folder: Path) -> list[Job]:
-        """The command line's study and subject, else those that the test names beside its own file."""
-        options = self.options
-        for key in ("study", "subject"):
-            if not getattr(options, key) and key in mark.kwargs:
-                named: Any = {key: (locate(str(mark.kwargs[key]), folder),)}
-                options = replace(options, **named)
-        if options not in self._by_options:
-            try:
-                fresh = jobs(options)
-            except ClaimsError as error:
-                self.problem, fresh = str(error), []
-            known = {(j.options, j.study.name, j.subject.name): j for j in self.jobs}
-            self._by_options[options] = [
-                known.get((j.options, j.study.name, j.subject.name), j) for j in fresh
-            ]
-            self.jobs += [job for job in self._by_options[options] if job not in self.jobs]
-        return self._by_options[options]
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.options = config, options_of(config)
+        self.jobs: list[Job] = []
+        self.items: list[pytest.Item] = []
+        """Of all claim tests, before any selection."""
+        self.left_out: dict[Job, list[str]] = {}
+        self.problem: str | None = None
+        self._ours: set[Callable[..., object]] = set()
+        self._load_study, self._read_record = cache(load_study), cache(read_record)
+        self._folders: dict[Job, set[Path]] = {}
+        """Those that hold the claims of a job's finding."""
+        self._made: dict[object, list[Job]] = {}
 
     @pytest.hookimpl(trylast=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        mark = metafunc.definition.get_closest_marker("claim")
-        if not mark or not is_claim(metafunc.function):
-            return
-        path, snapshots = metafunc.definition.path, "check" not in metafunc.fixturenames
-        if len(mark.args) != 1 or set(mark.kwargs) - {"each", "needs", "origin", "study", "subject"}:
-            self.problem = (
-                f"{metafunc.definition.nodeid}: write @pytest.mark.claim(ID, study=..., subject=...)"
-            )
-            return
-        params = []
-        for job in self._jobs(mark, path.parent):
-            if _applies(job, mark, path, snapshots, _origin(metafunc.definition, mark) == "post"):
-                prefix = f"{job.subject.name}{'(replayed)' * bool(job.stored)}-{job.study.name}"
-                for spec in _specs(job, mark, set(metafunc.fixturenames)):
-                    # xdist reads whatever follows an @ as the test's group.
-                    name = "-".join(filter(None, [prefix, spec.id])).replace("@", " at ")
-                    params.append(pytest.param((job, spec), id=name))
-        metafunc.parametrize("claim_case", params, indirect=True)
+        checks: list[Check] = []
+        try:
+            if (claim := declared(metafunc)) is None:
+                return
+            for job in self._jobs(claim):
+                checks += self._checks(claim, job)
+        except ClaimsError as error:
+            self.problem = self.problem or str(error)
+        if "check" in metafunc.fixturenames:
+            self._ours.add(metafunc.function)
+            metafunc.parametrize("check", checks, ids=[check.pytest_id for check in checks])
 
-    def plan(self, items: list[pytest.Item]) -> None:
-        """Sees all of a test's cases, before any selection."""
-        for item in list(items):
-            callspec: Any = getattr(item, "callspec", None)
-            if not isinstance(chosen := callspec and callspec.params.get("claim_case"), tuple):
-                items.remove(item)  # pytest's stand-in for a test with no cases
-                continue
-            job, spec = chosen
-            item.add_marker(pytest.mark.gpu)
-            item.add_marker(pytest.mark.xdist_group(slug(job.subject.name)))
-            mark = item.get_closest_marker("claim")
-            if not mark or "check" not in getattr(item, "fixturenames", ()):
-                continue  # a snapshot, which is no claim
-            own = [str(part) for part in callspec._idlist[:-1]]  # from the test's own parametrize
-            wording = " ".join((inspect.getdoc(item.function) or "").split("\n\n")[0].split())  # type: ignore[attr-defined]
-            case = "-".join(filter(None, [spec.id, *own])) or "all"
-            planned = item.stash[PLANNED] = Planned(
-                job, spec, mark.args[0], case, wording, _origin(item, mark)
-            )
-            self._items.append(item)
-            status, reason = job.subject.known(job.study.name, planned.label) or (None, "")
-            if status in ("refuted", "unstable"):
-                item.add_marker(pytest.mark.xfail(raises=Refuted, strict=status == "refuted", reason=reason))
+    def _jobs(self, claim: Declaration) -> list[Job]:
+        """On the command line's subjects, else on the one that the test names beside its own file."""
+        options, studies = self.options, self._studies(claim)
+        if claim.subject and not options.subject:
+            options = replace(options, subject=(locate(str(claim.subject), claim.path.parent),))
+        key = options, *((reference, study.name, study.finding) for reference, study in studies.items())
+        if key not in self._made:
+            known = {_identity(job): job for job in self.jobs}
+            fresh = jobs(options, studies, self._read_record)
+            self._made[key] = [known.get(_identity(job), job) for job in fresh]
+            self.jobs += [job for job in fresh if _identity(job) not in known]
+        return self._made[key]
+
+    def _studies(self, claim: Declaration) -> dict[str | None, Study]:
+        """The command line's, else the test's own, else its finding's, else one named after the test's module."""
+        finding = findings().get(claim.finding or "")
+        own = (
+            locate(str(claim.study), claim.path.parent) if claim.study else finding and finding.default_study
+        )
+        if references := self.options.study or ([own] if own else []):
+            studies = {reference: self._load_study(reference) for reference in references}
+            return {ref: study for ref, study in studies.items() if claim.finding in (None, study.finding)}
+        if claim.finding:
+            return {}
+        name = as_text(claim.path.stem)
+        for lender in findings().values():  # a finding's fixtures need one of its studies, but not its name
+            if lender.default_study and any(fixture.name in claim.fixtures for fixture in lender.fixtures):
+                return {None: self._load_study(lender.default_study).varied(name=name, source=None)}
+        return {None: Study(name=name)}
+
+    def _checks(self, claim: Declaration, job: Job) -> list[Check]:
+        if job.stored and not _replays(claim, job, job.stored):
+            return []
+        if claim.origin != "user" and claim.finding:
+            self._folders.setdefault(job, set()).add(claim.path.parent)
+        stored = job.stored and job.stored.claim(claim.id)
+        cases = claim.cases(job) if stored or _applies(claim, job) else []
+        if not cases and claim.origin == "source":
+            self.left_out.setdefault(job, []).append(claim.id)
+        prefix = f"{job.subject.name}{'(replayed)' if job.stored else ''}-{job.study.name}"
+        # xdist reads whatever follows an @ as the test's group.
+        ids = (case_id((prefix, case)).replace("@", " at ") for case in cases)
+        return [Check(self, claim, job, case, id) for case, id in zip(cases, ids, strict=True)]
+
+    def plan(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        """Sees all of a test's items, and drops pytest's stand-in for a claim that has no cases."""
+        kept = []
+        for item in items:
+            if not (isinstance(item, pytest.Function) and item.function in self._ours):
+                kept.append(item)
+            elif isinstance(check := item.callspec.params["check"], Check):
+                self._plan(item, check)
+                kept.append(item)
+        return kept
+
+    def _plan(self, item: pytest.Function, check: Check) -> None:
+        # The item's id is that of the test's own parameters, then ours. Escaping leaves hyphens as they are.
+        our_parts = check.pytest_id.count("-") + 1
+        own_id = "-".join(item.callspec.id.split("-")[:-our_parts])
+        wording = " ".join((inspect.getdoc(item.function) or "").split("\n\n")[0].split())
+        item.stash[PLANNED] = Planned(
+            check.claim, check.job, check.case, case_id((check.case, own_id)) or "all", wording
+        )
+        item.add_marker("gpu")
+        if check.claim.origin == "control":
+            item.add_marker("beyond")
+        if self.config.pluginmanager.has_plugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(slug(check.job.subject.name)))
+        self.items.append(item)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
         yield
-        self.problem = self.problem or next(self._mistakes(), None)
+        try:
+            self.problem = self.problem or next(self._mistakes(), None)
+            if not (self.problem or self.config.option.collectonly or hasattr(self.config, "workerinput")):
+                check_checkpoints(self.jobs)
+        except ClaimsError as error:
+            self.problem = str(error)
         if self.problem:
             raise pytest.UsageError(printable(self.problem))
-        order = {job: i for i, job in enumerate(self.jobs)}
-        items.sort(key=lambda item: order.get(_job_of(item), -1))  # type: ignore[arg-type]
+        subjects = list(dict.fromkeys(job.subject.name for job in self.jobs))
+        order = {job: (subjects.index(job.subject.name), i) for i, job in enumerate(self.jobs)}
+        items.sort(key=lambda item: order[item.stash[PLANNED].job] if PLANNED in item.stash else (-1, 0))
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        tested = {item.stash[PLANNED].job.study.name for item in self.items}
+        asked = [self._load_study(reference).name for reference in self.options.study if not self.problem]
+        return [
+            printable(f"no claim test applies to the study {name}") for name in asked if name not in tested
+        ]
 
     def _mistakes(self) -> Iterator[str]:
         cases: dict[Job, dict[str, set[str]]] = {job: {} for job in self.jobs}
-        for item in self._items:
+        for item in self.items:
             planned = item.stash[PLANNED]
-            if planned.case in (seen := cases[planned.job].setdefault(planned.claim, set())):
-                yield f"two tests or members are both called {planned.label}: rename one"
-            seen.add(planned.case)
+            if planned.case_id in (seen := cases[planned.job].setdefault(planned.claim.id, set())):
+                yield f"two tests or cases are both called {planned.label}: rename one"
+            seen.add(planned.case_id)
+        replays = [job for job in self.jobs if job.stored]
+        if replays and not any(cases[job] for job in replays):
+            yield missing_tests(replays)
         for job, claims in cases.items():
-            for claim in job.study.claims or () if self.whole_suite() and not job.stored else ():
-                if claim not in claims:
+            if not job.stored:
+                yield from self._unknown_names(job, claims)
+
+    def _unknown_names(self, job: Job, cases: dict[str, set[str]]) -> Iterator[str]:
+        if job in self._folders and not self.narrowed(job):
+            for claim in job.study.claims or ():
+                if claim not in cases:
                     yield f"study {job.study.name}: claims: {claim!r} is unknown, or needs a key that is missing"
-            for kind in ("refuted", "unstable", "untestable"):
-                for label in getattr(job.subject, kind).get(job.study.name, {}):
-                    claim, _, case = label.removesuffix("]").partition("[")
-                    if claim in claims and case not in claims[claim]:
-                        hint = suggest(case, claims[claim])
-                        yield f"subject {job.subject.name}: {kind}: {label!r} names no case: {hint}"
+        for kind in KNOWN:
+            for label in job.subject.listed(kind, job.study.name):
+                claim, bracket, case = label.removesuffix("]").partition("[")
+                if bracket and claim in cases and case not in cases[claim]:
+                    yield f"subject {job.subject.name}: {kind}: {label!r} names no case: {suggest(case, cases[claim])}"
 
-    def whole_suite(self) -> bool:
-        """False when only some of the suite's files or tests were named."""
-        named = [(self.config.invocation_params.dir / arg).resolve() for arg in self.config.args]
-        ignoring = (
-            self.config.option.ignore or self.config.option.ignore_glob or self.config.getoption("lf", 0)
-        )
-        return any(SUITE_TESTS.is_relative_to(path) for path in named) and not ignoring
-
-    def runs(self, selected: list[pytest.Item]) -> tuple[dict[int, Run], bool]:
-        """The record before anything has run, by job number, and whether it leaves claims out."""
-        chosen = [item.stash[PLANNED] for item in selected if PLANNED in item.stash]
-        option = self.config.option
-        selection = [
-            w for flag, v in (("-k", option.keyword), ("-m", option.markexpr)) if v for w in (flag, v)
-        ]
-        # The post alone is a complete run, so controls that are left out together do not count as unrun.
-        post_alone = "not beyond" in option.markexpr and all(p.origin != "ours" for p in chosen)
-        runs = {}
-        for number, job in enumerate(self.jobs):
-            items = [i for i in self._items if i.stash[PLANNED].job is job]
-            items = [i for i in items if not (post_alone and i.get_closest_marker("beyond"))]
-            if items and chosen:
-                runs[number] = Run(
-                    study=job.study.name,
-                    subject=job.subject.name,
-                    replayed=job.replayed,
-                    provenance=provenance(job, {item.path for item in items}, selection),
-                    resolved_study=job.study,
-                    resolved_subject=job.subject.located(shareable),
-                    claims=self._claims(job, [item.stash[PLANNED] for item in items], post_alone),
-                    measurements=[],
-                )
-        return runs, any(p.origin != "user" for p in chosen) and not self.whole_suite()
-
-    @staticmethod
-    def _claims(job: Job, planned: list[Planned], post_alone: bool) -> list[Claim]:
-        claims: dict[str, Claim] = {}
-        for p in planned:
-            if p.claim not in claims:
-                claims[p.claim] = Claim(
-                    id=p.claim, verdict="not-tested", origin=p.origin, wording=p.wording, cases=[]
-                )
-            claims[p.claim].cases.append(_unrun(p.case, p.spec.member, NOT_RUN))
-        for stored in job.stored.claims if job.stored else ():
-            if stored.id not in claims and not (post_alone and stored.origin == "ours"):
-                cases = [_unrun(case.id, case.member, "its test is not in this run") for case in stored.cases]
-                claims[stored.id] = stored.model_copy(update={"verdict": "not-tested", "cases": cases})
-        return list(claims.values())
+    def narrowed(self, job: Job) -> bool:
+        """Whether some files of its finding were left out. A finding's claim tests share a folder."""
+        siblings = {path for folder in self._folders.get(job, ()) for path in folder.glob("test_*.py")}
+        return any(b"claim" in path.read_bytes() for path in siblings - self.config.stash[COLLECTED])
 
 
-def _unrun(id: str, member: str | None, why: str) -> Case:
-    return Case(id=id, member=member, holds=None, margin=None, why=why, ran=False)
+def _identity(job: Job) -> object:
+    return job.options, job.study.name, job.study.finding, job.subject.name, id(job.stored)
 
 
-def _job_of(item: pytest.Item) -> Job | None:
-    chosen = getattr(getattr(item, "callspec", None), "params", {}).get("claim_case")
-    return chosen[0] if chosen else None
-
-
-def _origin(item: pytest.Item, mark: pytest.Mark) -> Origin:
-    if item.path.parent != SUITE_TESTS:
-        return "user"
-    return cast(Origin, mark.kwargs.get("origin", "ours" if item.get_closest_marker("beyond") else "post"))
-
-
-def _applies(job: Job, mark: pytest.Mark, path: Path, snapshots: bool, of_the_post: bool) -> bool:
-    if job.stored and not snapshots:
-        stored = job.stored.claim(mark.args[0]) is not None
-        # A complete run of the study's claims has them all: one that was cut out must not go unnoticed.
-        whole = job.stored_complete and any(claim.origin == "post" for claim in job.stored.claims)
-        if stored or not (whole and of_the_post):
-            return stored
-    listed = job.study.claims is None or mark.args[0] in job.study.claims or "origin" in mark.kwargs
-    if path.parent == SUITE_TESTS and not listed:
+def _applies(claim: Declaration, job: Job) -> bool:
+    asked = job.study.claims
+    if claim.origin in ("source", "control") and asked is not None and claim.id not in asked:
         return False
-    return bool(mark.kwargs.get("needs", lambda _: True)(job)) and not (snapshots and job.replayed)
+    if claim.origin == "setup" and asked == ():
+        return False  # with no claim to test, a sound set-up must not pass for a result
+    return claim.needs is None or bool(claim.needs(job))
 
 
-def _specs(job: Job, mark: pytest.Mark, fixtures: set[str]) -> list[Spec]:
-    """A case for each pair or member, if the test asks for a fixture that needs one; `each` overrides."""
-    if "each" in mark.kwargs:
-        return [Spec("-".join(filter(None, parts)), *parts) for parts in mark.kwargs["each"](job.study)]
-    if fixtures & _EACH_PAIR:
-        return [Spec(f"{member}-{other}", member, other) for member, other in job.study.pairs]
-    return [Spec(member, member) for member in job.study.members] if fixtures & _EACH_MEMBER else [Spec("")]
+def _replays(claim: Declaration, job: Job, run: Run) -> bool:
+    """Whether this test is the one that judged a stored claim, and not just another of the same id."""
+    if stored := run.claim(claim.id):
+        return stored.finding == claim.finding and bool(
+            claim.finding or stored.test in (None, claim.path.name)
+        )
+    # A complete run has all of its finding's claims: one that was cut out of it must not go unnoticed.
+    complete = job.record is not None and job.record.status == "complete"
+    of_the_finding = any(each.origin == "source" and each.finding == claim.finding for each in run.claims)
+    return (
+        complete
+        and of_the_finding
+        and claim.origin == "source"
+        and claim.id not in run.left_out
+        and bool(claim.finding)
+    )
+
+
+def missing_tests(replays: list[Job]) -> str:
+    files = dict.fromkeys(
+        file for job in replays if job.stored for file in job.stored.provenance.tests_sha256
+    )
+    names = " ".join(files)
+    return (
+        f"the claims in {replays[0].options.subject[0]} were judged by {names}, so a replay needs that too: "
+        f"pytest {names} --claims-subject={replays[0].options.subject[0]}"
+    )

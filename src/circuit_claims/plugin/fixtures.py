@@ -1,105 +1,79 @@
-"""The fixtures of claim tests. They are registered once a claim test is collected, and not before."""
+"""The fixtures of claim tests: `lab`, `study`, `case`, `matches_snapshot`, and those of every finding.
+
+pytest cannot hide a plugin's fixture from some tests. So in any other test, each stands aside for a fixture of the
+same name, or is not found. A project's own fixtures come before ours anyway.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from inspect import Parameter, Signature
+from types import ModuleType
 
 import pytest
 
-from circuit_claims.errors import ClaimsError
-from circuit_claims.lab.lab import Lab
-from circuit_claims.lab.outcome import Outcome
-from circuit_claims.plugin.collection import Spec
+from circuit_claims.plugin.collection import PLANNED, Planned
+from circuit_claims.plugin.declaration import witness
 from circuit_claims.plugin.runner import Runner
-from circuit_claims.record.jobs import Job
-from circuit_claims.swap.study import Study
-from circuit_claims.swap.trial import Side, Trial, side, trial
+from circuit_claims.spec.finding import findings
 
-Case = tuple[Job, Spec]
+Make = Callable[[pytest.FixtureRequest, Planned], object]
 
 
-@pytest.fixture(scope="session")
-def claim_runner(pytestconfig: pytest.Config) -> Any:
-    """Holds the loaded model and every measurement for the whole session."""
-    return pytestconfig.pluginmanager.get_plugin(Runner.__module__)
+class Fixtures:
+    def __init__(self, config: pytest.Config, runner: Runner) -> None:
+        self.config, self.runner = config, runner
+        self._registered: set[str] = set()
+
+    def register_new(self) -> None:
+        makers: dict[str, Make] = {
+            "lab": lambda _, planned: self.runner.lab(planned.job),
+            "study": lambda _, planned: planned.job.study,
+            "case": lambda _, planned: planned.case,
+            "matches_snapshot": self._matches_snapshot,
+        }
+        for finding in findings().values():
+            makers |= {
+                f.name: partial(self._of_the_finding, f.name)
+                for f in finding.fixtures
+                if f.name not in makers
+            }
+        if new := makers.keys() - self._registered:
+            holder = ModuleType(f"{__name__}.{len(self._registered)}")
+            for name in new:
+                setattr(holder, name, _fixture(name, makers[name]))
+                setattr(holder, witness(name), pytest.fixture(lambda: None, name=witness(name)))
+            self._registered |= new
+            self.config.pluginmanager.register(holder)
+
+    def _of_the_finding(self, name: str, request: pytest.FixtureRequest, planned: Planned) -> object:
+        finding = findings().get(planned.job.study.finding or "")
+        for fixture in finding.fixtures if finding else ():
+            if fixture.name == name:
+                return fixture.make(self.runner.lab(planned.job), planned.case)
+        raise pytest.FixtureLookupError(
+            name, request, f"the study {planned.job.study.name} has no fixture {name!r}"
+        )
+
+    def _matches_snapshot(self, request: pytest.FixtureRequest, planned: Planned) -> object:
+        from circuit_claims.plugin.snapshots import Snapshots
+
+        return Snapshots(request, planned, self.runner).match
 
 
-@pytest.fixture
-def claim_case(request: pytest.FixtureRequest) -> Any:
-    if not hasattr(request, "param"):
-        raise ClaimsError("circuit-claims's fixtures need @pytest.mark.claim(ID) and `check` on the test")
-    return request.param
+def _fixture(name: str, make: Make) -> object:
+    def provide(request: pytest.FixtureRequest, **_: None) -> object:
+        if planned := request.node.stash.get(PLANNED, None):
+            return make(request, planned)
+        try:
+            return request.getfixturevalue(name)
+        except pytest.FixtureLookupError as error:
+            if error.argname == name:
+                error.msg = (
+                    f"fixture {name!r} not found: circuit-claims's is for tests marked @pytest.mark.claim(ID)"
+                )
+            raise
 
-
-@pytest.fixture
-def check(
-    request: pytest.FixtureRequest, claim_runner: Runner, claim_case: Case
-) -> Callable[[Outcome], None]:
-    """Records the case's outcome, and raises Refuted unless it holds."""
-    return partial(claim_runner.check, request.node)
-
-
-@pytest.fixture
-def lab(claim_runner: Runner, claim_case: Case) -> Lab:
-    """Measures anything on this case's subject."""
-    return claim_runner.lab(claim_case[0])
-
-
-@pytest.fixture
-def study(lab: Lab) -> Study:
-    return lab.study
-
-
-@pytest.fixture
-def member(claim_case: Case) -> str | None:
-    return claim_case[1].member
-
-
-@pytest.fixture
-def other(lab: Lab, claim_case: Case) -> Side:
-    """A group that is not the member's own."""
-    return side(lab, claim_case[1].other or "")
-
-
-@pytest.fixture
-def variant(claim_case: Case) -> str | None:
-    """The third part of a case that `each` made, such as a template's name."""
-    return claim_case[1].variant
-
-
-@pytest.fixture
-def baseline(lab: Lab, member: str) -> Trial:
-    """The member's prompt, unedited."""
-    return trial(lab, member)
-
-
-@pytest.fixture
-def negated(lab: Lab, member: str, baseline: Trial) -> Trial:
-    """With the member's own supernode negated."""
-    return trial(lab, member, "negate", baseline.own.name)
-
-
-@pytest.fixture
-def other_negated(lab: Lab, member: str, other: Side) -> Trial:
-    """With the other group's supernode negated."""
-    return trial(lab, member, "negate", other.name)
-
-
-@pytest.fixture
-def swap(lab: Lab, member: str, other: Side) -> Trial:
-    """With its own supernode negated, and the other's injected."""
-    return trial(lab, member, "swap", other.name)
-
-
-@pytest.fixture
-def zero_swap(lab: Lab, member: str, other: Side) -> Trial:
-    """With its own supernode set to zero, and the other's injected."""
-    return trial(lab, member, "zero-swap", other.name)
-
-
-@pytest.fixture
-def matches_snapshot(request: pytest.FixtureRequest, lab: Lab, member: str) -> Callable[[], None]:
-    """Compares the member's predictions and activations, in each of the post's conditions, with a snapshot."""
-    from circuit_claims.plugin.snapshots import compare
-
-    return partial(compare, request, lab, member)
+    provide.__doc__ = "For claim tests only: see circuit-claims's docs/your-own.md."
+    parameters = [Parameter(each, Parameter.KEYWORD_ONLY) for each in ("request", witness(name))]
+    setattr(provide, "__signature__", Signature(parameters))  # noqa: B010
+    return pytest.fixture(provide, name=name)

@@ -1,4 +1,4 @@
-"""Gathers results, from this process or from xdist's workers, and writes the record and its views."""
+"""Gathers results, from this process or from xdist's workers. At the end it writes the record and sets the exit code."""
 
 from collections.abc import Generator
 from pathlib import Path
@@ -8,88 +8,112 @@ import pytest
 from pydantic import BaseModel
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.record.schema import Case, Record, Run
+from circuit_claims.files import write
+from circuit_claims.record import verdicts
+from circuit_claims.record.schema import Case, Claim, Record, Run
 from circuit_claims.record.store import rescue, reserve, save
 from circuit_claims.spec.request import Measurement
-from circuit_claims.views import terminal
+from circuit_claims.views import terminal, words
 
 
 class Update(BaseModel):
     """One finished case, and what was measured since the last. A process's first also brings the plan."""
 
     plan: dict[int, Run] = {}
-    narrowed: bool = False
     job: int = 0
     claim: str = ""
     case: Case | None = None
     error: str | None = None
-    failed: bool = False
     measurements: list[Measurement] = []
     derived: dict[str, Any] = {}
     setup: dict[str, Any] = {}
+    snapshots: dict[Path, str] = {}
+
+
+_RECORDER = pytest.StashKey["Recorder"]()
 
 
 class Recorder:
     def __init__(self, config: pytest.Config) -> None:
-        out = config.option.claims_out
+        out, self.strict = config.option.claims_out, bool(config.option.claims_strict)
         self.start = config.invocation_params.dir
         try:
             self.folder = reserve(self.start / Path(out).expanduser() if out else None, self.start)
         except ClaimsError as error:
             raise pytest.UsageError(f"{error}: choose another --out") from None
         self.runs: dict[int, Run] = {}
-        self._places: dict[tuple[int, str, str], tuple[list[Case], int]] = {}
-        self._narrowed = self._failed = False
+        self._places: dict[tuple[int, str, str], tuple[Claim, int]] = {}
+        self._snapshots: dict[Path, str] = {}
         self._summary: list[str] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Recorder":
-        if not config.pluginmanager.has_plugin(__name__):
-            config.pluginmanager.register(cls(config), __name__)
-        return config.pluginmanager.get_plugin(__name__)  # type: ignore[return-value]
+        if _RECORDER not in config.stash:
+            config.stash[_RECORDER] = cls(config)
+            config.pluginmanager.register(config.stash[_RECORDER])
+        return config.stash[_RECORDER]
 
     def apply(self, update: Update) -> None:
         if update.plan and not self.runs:
-            self.runs, self._narrowed = update.plan, update.narrowed
+            self.runs = update.plan
             for job, run in self.runs.items():
                 for claim in run.claims:
                     self._places |= {
-                        (job, claim.id, c.id): (claim.cases, i) for i, c in enumerate(claim.cases)
+                        (job, claim.id, case.id): (claim, i) for i, case in enumerate(claim.cases)
                     }
         if update.case:
             run = self.runs[update.job]
-            cases, index = self._places[update.job, update.claim, update.case.id]
-            cases[index] = update.case
+            claim, index = self._places[update.job, update.claim, update.case.id]
+            if claim.cases[index].holds is not False:  # no rerun of a test undoes a refutation
+                claim.cases[index] = update.case
             run.error = run.error or update.error
             run.measurements += update.measurements
             run.derived |= update.derived
-            run.provenance = (
-                run.provenance.model_copy(update=update.setup) if update.setup else run.provenance
-            )
-            self._failed |= update.failed
+            if update.setup:
+                run.provenance = run.provenance.model_copy(update=update.setup)
+            self._snapshots |= update.snapshots
 
-    def record(self, interrupted: bool) -> Record:
-        claims = [claim for run in self.runs.values() for claim in run.claims]
-        for claim in claims:
-            claim.verdict = claim.judged()
-        unrun = any(not case.ran for claim in claims for case in claim.cases)
-        status: Any = "partial" if unrun or self._narrowed or interrupted else "complete"
-        return Record(format=1, status="error" if self._failed else status, runs=list(self.runs.values()))
+    def record(self) -> Record:
+        record = Record(format=2, status="partial", runs=list(self.runs.values()))
+        for _, claim, verdict in verdicts.verdicts(record):
+            claim.verdict = verdict
+            judged_anew = verdict != claim.was and all(case.ran for case in claim.cases)
+            if not (judged_anew or any(case.was for case in claim.cases)):
+                claim.was = None
+        record.status = verdicts.status(record)
+        return record
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        record = self.record(interrupted=exitstatus == pytest.ExitCode.INTERRUPTED)
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        record = self.record()
+        # pytest's own code stands if it was interrupted, or if some other test failed.
+        session.exitstatus = session.exitstatus or verdicts.exit_code(record, self.strict)
         try:
-            path = save(record, self.folder)
+            path = save(record, self.folder, _render)
             shown = path.relative_to(self.start) if path.is_relative_to(self.start) else path
-            self._summary = [*terminal.summary(record), "", f"{record.status} record: {shown}"]
+            self._summary = [*terminal.summary(record, self.strict), f"{record.status} record: {shown}"]
             self._summary.append(f"report: {shown.with_name('report.html')}")
+            self._write_snapshots(passed=not session.exitstatus)
         except ClaimsError as error:
-            self._summary = [f"error: {error}", rescue(record)]
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            self._summary += [f"error: {error}", rescue(record)]
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _write_snapshots(self, passed: bool) -> None:
+        if passed:
+            for path, text in self._snapshots.items():
+                write(path, text)
+        elif self._snapshots:
+            self._summary.append("The run failed, so no snapshot was written after all.")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
         yield  # the table comes last, below pytest's own summaries
         terminalreporter.section("claims")
         for line in self._summary:
-            terminalreporter.line(line)
+            terminalreporter.line(words.printable(line))
+
+
+def _render(record: Record) -> str:
+    from circuit_claims.views.report import render  # matplotlib is slow to import, and workers never need it
+
+    return render(record)

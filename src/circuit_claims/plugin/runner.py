@@ -1,222 +1,214 @@
-"""Runs claim tests: turns how each one ended into a case of the record, and into pytest's outcome."""
+"""Runs claim tests, sends each one's case to the recorder, and gives pytest the outcome that follows from it."""
 
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from circuit_claims.errors import ClaimsError, NotTested, Refuted, Unavailable
-from circuit_claims.lab.lab import Bench, Lab
-from circuit_claims.lab.outcome import Outcome, describe_edit, describe_prediction
-from circuit_claims.lab.published import Published
-from circuit_claims.plugin import REPEAT, UPDATE
+from circuit_claims.errors import ClaimsError, NotTested, Refuted
+from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.outcome import Outcome
 from circuit_claims.plugin.collection import PLANNED, Collection, Planned
+from circuit_claims.plugin.failures import explain
+from circuit_claims.plugin.judging import Attempt, private, reconciled
+from circuit_claims.plugin.planning import planned_runs
 from circuit_claims.plugin.recorder import Recorder, Update
+from circuit_claims.plugin.shared import REPEAT, UPDATE
+from circuit_claims.record import verdicts
 from circuit_claims.record.jobs import Job
-from circuit_claims.record.provenance import command
 from circuit_claims.record.schema import Case, Run
-from circuit_claims.spec.subject import shareable
-from circuit_claims.swap.controls.fit import misfit
-from circuit_claims.views.words import OUTCOMES, printable
-
-_OUTCOME = pytest.StashKey[Outcome]()
-_ENDING = pytest.StashKey[BaseException]()
+from circuit_claims.views.words import printable
 
 
-@dataclass(eq=False)
 class Runner:
-    collection: Collection
-    _labs: dict[Job, Lab] = field(default_factory=dict)
-    _sent: dict[Job, int] = field(default_factory=dict)
-    _told: set[tuple[Job | None, str]] = field(default_factory=set)
-    _stored: dict[Job, dict[tuple[str, str], Case]] = field(default_factory=dict)
-    _plan: tuple[dict[int, Run], bool] | None = None
-
-    def __post_init__(self) -> None:
-        self._worker = getattr(self.collection.config, "workerinput", None)
-        self._bench = Bench(int("0" + "".join(filter(str.isdigit, (self._worker or {}).get("workerid", "")))))
-        plugins = self.collection.config.pluginmanager
-        capture, terminal = plugins.get_plugin("capturemanager"), plugins.get_plugin("terminalreporter")
+    def __init__(self, collection: Collection) -> None:
+        self.collection, self.config = collection, collection.config
+        collection.judge = self.check
+        self.snapshots: dict[Path, str] = {}
+        """Taken since the last update. The recorder writes them, if the whole run passes."""
+        worker: str | None = getattr(self.config, "workerinput", {}).get("workerid")
+        self._is_worker = worker is not None
+        self._engines = Engines(int("0" + "".join(filter(str.isdigit, worker or ""))))
+        capture, terminal = map(self.config.pluginmanager.get_plugin, ("capturemanager", "terminalreporter"))
         if capture and terminal and terminal.isatty:
-            self._bench.visibly = capture.global_and_fixture_disabled
+            self._engines.visibly = capture.global_and_fixture_disabled
+        self._labs: dict[Job, Lab] = {}
+        self._runs: dict[int, Run] = {}
+        self._plan_sent = False
+        self._sent: dict[Job, tuple[int, int]] = {}
+        self._told: set[tuple[Job, str]] = set()
+        self._stored: dict[tuple[Job, str, str], Case] = {}
+        self._judged: dict[tuple[str, str | None, str, str], Case] = {}
+        self._item: pytest.Item | None = None
+        """The claim test whose fixtures or body are running."""
+        self._attempt = Attempt()
 
     def lab(self, job: Job) -> Lab:
-        return self._labs.setdefault(job, Lab(job, self._bench))
+        if job not in self._labs:
+            self._labs[job] = job.lab(self._engines)
+        return self._labs[job]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if session.config.option.collectonly or session.testsfailed or self.collection.problem:
             return
-        self._plan = self.collection.runs(session.items)
-        if self._plan[0] and not self._worker:
-            Recorder.of(session.config).apply(Update(plan=self._plan[0], narrowed=self._plan[1]))
-            self._plan = None
+        self._runs = planned_runs(self.collection, session.items)
+        for job in self.collection.jobs:
+            for claim in job.stored.claims if job.stored else ():
+                self._stored |= {(job, claim.id, case.id): case for case in claim.cases}
+        if self._runs and not self._is_worker:
+            Recorder.of(self.config).apply(Update(plan=self._runs))
+            self._plan_sent = True
 
-    def check(self, item: pytest.Item, outcome: Outcome) -> None:
-        if not isinstance(outcome, Outcome):
-            raise ClaimsError(f"check() takes an Outcome, such as result.predicts(...), and got {outcome!r}")
-        if _OUTCOME in item.stash:
-            raise ClaimsError("a claim test ends in one check(): combine outcomes with every()")
-        planned = item.stash[PLANNED]
-        reads_features = planned.claim != "baseline" and planned.origin != "setup"
-        if not outcome.holds and reads_features and (why := misfit(self.lab(planned.job))):
-            raise NotTested(why)
-        item.stash[_OUTCOME] = outcome
+    def check(self, outcome: Outcome) -> None:
+        if self._item is None:
+            raise ClaimsError("check() belongs in the body of a claim test")
+        planned = self._item.stash[PLANNED]
+        try:
+            self._attempt.check(outcome, planned, self.lab(planned.job))
+        except (ClaimsError, NotTested) as ending:
+            self._note(ending)  # even if the test catches it
+            raise
         if not outcome.holds:
-            raise Refuted(_explain(item, planned, outcome))
+            raise Refuted(explain(self._item, outcome))
+
+    def _note(self, ending: ClaimsError | NotTested) -> None:
+        if isinstance(ending, NotTested):
+            self._attempt.untested = ending.with_traceback(None)
+        else:
+            self._attempt.error = str(ending)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        yield from self._phase(item, last=False)
+        if not (planned := item.stash.get(PLANNED, None)):
+            return (yield)
+        self._attempt = Attempt()
+        self.lab(planned.job).asked.clear()
+        if (yield from self._phase(item)):
+            pytest.skip("its report is rewritten")
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_skip_what_the_source_did_not_run(self, item: pytest.Item) -> None:
+        planned = item.stash.get(PLANNED, None)
+        if planned and (stored := self._stored_case(planned)) and not stored.ran:
+            pytest.skip(f"not run in the record that is replayed: {printable(stored.why or '')}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        yield from self._phase(item, last=True)
+        if PLANNED not in item.stash:
+            return (yield)
+        yield from self._phase(item)
 
-    def _phase(self, item: pytest.Item, last: bool) -> Generator[None]:
-        planned = item.stash.get(PLANNED, None)
-        ending: BaseException | None = None
+    def _phase(self, item: pytest.Item) -> Generator[None, None, bool]:
+        """Whether it ended in one of our exceptions. These need no traceback, which is slow to make."""
+        self._item = item
         try:
             yield
-        except (ClaimsError, NotTested, Refuted) as ours:
-            if "claim_case" not in getattr(item, "fixturenames", ()):
-                raise
-            ending = ours
-        if planned and (last or ending):
-            ending = self._reconciled(item, planned, ending)
-        if ending is None:
-            return
-        item.stash[_ENDING] = ending
-        status = planned and _status(planned)
-        if isinstance(ending, Refuted):
-            item.repr_failure = lambda *_, **__: str(ending)  # type: ignore[method-assign]
-            raise ending
-        if isinstance(ending, Unavailable) or (
-            isinstance(ending, NotTested) and status in ("untestable", "unstable")
-        ):
-            pytest.skip(f"not tested: {ending}")
-        if isinstance(ending, NotTested):
-            pytest.fail(
-                f"not tested, and the subject does not list it as untestable: {ending}", pytrace=False
-            )
-        pytest.fail(printable(str(ending)), pytrace=False)
-
-    def _reconciled(self, item: pytest.Item, planned: Planned, ending: BaseException | None) -> Any:
-        """How the test ended, once that is held against its check, the subject file and a replayed record."""
-        outcome = item.stash.get(_OUTCOME, None)
-        if isinstance(ending, ClaimsError):
-            return ending
-        if outcome is None and not isinstance(ending, NotTested):
-            return ClaimsError("the test ended without calling check(), so it showed nothing")
-        if outcome is not None and not outcome.holds:
-            ending = Refuted(_explain(item, planned, outcome))  # even if the test caught it
-        holds = None if isinstance(ending, NotTested) else ending is None
-        job = planned.job
-        if job.stored and job not in self._stored:
-            self._stored[job] = {(claim.id, c.id): c for claim in job.stored.claims for c in claim.cases}
-        stored = self._stored.get(job, {}).get((planned.claim, planned.case))
-        if job.stored and (stored is None or (stored.ran and stored.holds != holds)):
-            was = OUTCOMES[stored.holds] if stored else "nothing"
-            return ClaimsError(
-                f"{planned.label}: the record says {was}, but its measurements say {OUTCOMES[holds]}"
-            )
-        return ending
+        except (ClaimsError, NotTested) as ending:
+            self._note(ending)
+        except Refuted:
+            if self._attempt.outcome is None:
+                raise  # not from check()
+        else:
+            return False
+        finally:
+            self._item = None
+        return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, Any, Any]:
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if call.when == "teardown" or (call.when == "setup" and report.passed):
+        planned, attempt = item.stash.get(PLANNED, None), self._attempt
+        raised = call.excinfo.value if call.excinfo else None
+        if not planned or (report.passed and call.when != "call"):
             return report
-        ending, planned = item.stash.get(_ENDING, None), item.stash.get(PLANNED, None)
-        if isinstance(ending, ClaimsError):  # a subject that cannot load says so once
-            told = getattr(item, "callspec").params["claim_case"][0], str(ending)  # noqa: B009
-            setattr(report, REPEAT, told in self._told)
-            self._told.add(told)
-        if planned:
-            case = _case(item, planned, ending or (call.excinfo and call.excinfo.value))
-            if case.holds and case.known == "untestable":
-                report.outcome, report.longrepr = (
-                    "failed",
-                    f"{planned.label} is listed as untestable, but holds",
-                )
-            self._send(report, planned, case, ending if isinstance(ending, ClaimsError) else None)
+        if self._item is item:  # a subtest has ended, and the test goes on
+            if not report.passed and not isinstance(raised, Refuted):
+                attempt.error = attempt.error or "one of its subtests failed, or was skipped"
+            return report
+        ours = bool(attempt.untested or attempt.error or attempt.outcome is not None) and call.when == "setup"
+        skipped = isinstance(raised, pytest.skip.Exception)
+        crashed = (raised is not None and not skipped) or (report.failed and not attempt.error)
+        if crashed:
+            attempt.error = f"the test ended in {type(raised).__name__ if raised else 'a failure'}"
+        elif skipped and not ours:
+            attempt.skipped = f"skipped: {raised}"
+        elif attempt.outcome is None and not (attempt.untested or attempt.error):
+            attempt.error = "the test ended without calling check(), so it showed nothing"
+        case = self._case(planned)
+        self._send(report, planned, case)
+        if not (crashed or attempt.skipped):
+            self._settle(report, item, case)
         return report
 
-    def _send(self, report: pytest.TestReport, planned: Planned, case: Case, error: Exception | None) -> None:
-        job, lab = planned.job, self.lab(planned.job)
-        fresh = lab.measurements[self._sent.get(job, 0) :]
-        self._sent[job] = len(lab.measurements)
-        setup = lab.setup if fresh else {}
-        if fresh and isinstance(lab.replay, Published):
-            setup = {"replay_of": lab.replay.figures.source}
-        plan, narrowed = self._plan or ({}, False)
-        self._plan = None
+    def _stored_case(self, planned: Planned) -> Case | None:
+        return self._stored.get((planned.job, planned.claim.id, planned.case_id))
+
+    def _case(self, planned: Planned) -> Case:
+        try:
+            case = self._attempt.case(planned)
+            if planned.job.stored and case.ran:
+                case = reconciled(case, self._stored_case(planned), planned.job.stored, planned)
+        except ClaimsError as error:
+            self._attempt = Attempt(error=str(error))
+            case = self._attempt.case(planned)
+        self._judged[planned.job.study.name, planned.job.subject.name, planned.claim.id, case.id] = case
+        return case
+
+    def _settle(self, report: pytest.TestReport, item: pytest.Item, case: Case) -> None:
+        """A test fails exactly when its case fails the run. Any other refutation is an xfail."""
+        planned, attempt = item.stash[PLANNED], self._attempt
+        vars(report).pop("wasxfail", None)
+        if attempt.error:  # a subject that cannot load says so once
+            report.outcome, report.longrepr = "failed", printable(attempt.error)
+            setattr(report, REPEAT, (planned.job, attempt.error) in self._told)
+            self._told.add((planned.job, attempt.error))
+        elif difference := self._failing_difference(planned, case):
+            report.outcome, report.longrepr = "failed", explain(item, attempt.outcome, case, difference)
+        elif case.holds:
+            report.outcome, report.longrepr = "passed", None
+        elif case.holds is None:
+            report.outcome = "skipped"
+            report.longrepr = (
+                str(item.path),
+                (item.location[1] or 0) + 1,
+                printable(f"not tested: {case.why}"),
+            )
+        else:
+            report.outcome, report.longrepr = "skipped", None
+            report.wasxfail = printable(f"refuted: {case.observed}")
+
+    def _failing_difference(self, planned: Planned, case: Case) -> verdicts.Difference | None:
+        job = planned.job
+        in_base = self._judged.get((job.study.name, job.base, planned.claim.id, case.id))
+        if job.base and in_base is None and self._is_worker and planned.claim.origin != "setup":
+            return None  # another worker has the base run, so only the record can tell
+        run = self._runs[self.collection.jobs.index(job)]
+        claim = run.claim(planned.claim.id)
+        is_base = any((each.study, each.base) == (run.study, run.subject) for each in self._runs.values())
+        found = claim and verdicts.difference(run, claim, case, in_base, job.options.strict, is_base)
+        return found if found and found.fails else None
+
+    def _send(self, report: pytest.TestReport, planned: Planned, case: Case) -> None:
+        lab, error = self.lab(planned.job), self._attempt.error
+        measurements, derived = self._sent.get(planned.job, (0, 0))
+        self._sent[planned.job] = len(lab.measurements), len(lab.derived)
         update = Update.model_construct(
-            plan=plan,
-            narrowed=narrowed,
-            job=self.collection.jobs.index(job),
-            claim=planned.claim,
+            plan={} if self._plan_sent else self._runs,
+            job=self.collection.jobs.index(planned.job),
+            claim=planned.claim.id,
             case=case,
-            error=_private(str(error)) if error else None,
-            failed=report.failed and not case.ran,
-            measurements=fresh,
-            derived=dict(lab.derived),
-            setup=setup,
+            error=private(error) if error else None,
+            measurements=lab.measurements[measurements:],
+            derived=dict(islice(lab.derived.items(), derived, None)),
+            setup=lab.setup if len(lab.measurements) > measurements else {},
+            snapshots=self.snapshots,
         )
-        if self._worker:
+        self._plan_sent, self.snapshots = True, {}
+        if self._is_worker:
             setattr(report, UPDATE, update.model_dump_json())
         else:
-            Recorder.of(self.collection.config).apply(update)
-
-
-def _status(planned: Planned) -> Any:
-    known = planned.job.subject.known(planned.job.study.name, planned.label)
-    return known and known[0]
-
-
-def _case(item: pytest.Item, planned: Planned, ending: BaseException | None) -> Case:
-    member = planned.spec.member
-    seen = ["seen"] if member in planned.job.subject.seen else []
-    fields: dict[str, Any] = {"id": planned.case, "member": member, "known": _status(planned), "marks": seen}
-    if ending is None or isinstance(ending, Refuted):
-        o = item.stash[_OUTCOME]
-        fields |= {"rule": o.rule, "observed": o.observed, "marks": [*seen, *o.marks], "details": o.details}
-        return Case(holds=o.holds, margin=o.margin, **fields)
-    fields["marks"] = seen + ["absent"] * isinstance(ending, Unavailable)
-    ours = isinstance(ending, NotTested | ClaimsError)
-    why = _private(str(ending)) if ours else f"the test ended in {type(ending).__name__}"
-    return Case(holds=None, margin=None, why=why, ran=isinstance(ending, NotTested), **fields)
-
-
-def _private(message: str) -> str:
-    return message.replace(f"{Path.home()}/", "~/")
-
-
-def _explain(item: pytest.Item, planned: Planned, outcome: Outcome) -> str:
-    lines = [f"refuted: {planned.label} on {planned.job.subject.name}", f"  claim:    {planned.wording}"]
-    for measurement in outcome.evidence:
-        lines.append(f"  prompt:   {measurement.prompt!r}")
-        lines += [f"  edit:     {describe_edit(edit)}" for edit in measurement.edits]
-        if outcome.observed != (predicted := describe_prediction(measurement)):
-            lines.append(f"  model:    {predicted}")
-    margin = "" if outcome.margin is None else f"; margin {outcome.margin:.3g}"
-    own = [shareable(str(item.path))] if planned.origin == "user" else []
-    words = [
-        getattr(item, "originalname", ""),
-        *(planned.case.replace("-", " ").split() if planned.spec.id else []),
-    ]
-    keyword = " and ".join(
-        w for w in words if w.isascii() and w.isidentifier() and w not in ("and", "or", "not")
-    )
-    rerun = command(planned.job.options, ["-k", keyword], own)
-    return "\n".join(
-        [
-            *lines,
-            f"  required: {outcome.rule}",
-            f"  seen:     {outcome.observed}{margin}",
-            f"  rerun:    {rerun}",
-        ]
-    )
+            Recorder.of(self.config).apply(update)

@@ -1,37 +1,44 @@
-"""Snapshots of each member's predictions and activations: syrupy's JSON, compared with a tolerance."""
+"""Snapshots of a case's predictions and activations: syrupy's JSON, compared with a tolerance."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytest
+from pydantic import BaseModel, ValidationError
 from syrupy.data import SnapshotCollections
 from syrupy.extensions.json import JSONSnapshotExtension
 
 from circuit_claims.errors import ClaimsError, Unavailable
-from circuit_claims.files import SUITE, explained, slug, write
-from circuit_claims.lab.drift import TOLERANCES, differences, outline
-from circuit_claims.lab.lab import Lab
-from circuit_claims.swap.trial import trial
+from circuit_claims.files import INSTALLED, SUITE, SUITE_TESTS, read_text, slug
+from circuit_claims.lab import drift
+from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.result import Result
+from circuit_claims.plugin.collection import Planned
+from circuit_claims.plugin.judging import Taken
+from circuit_claims.plugin.runner import Runner
+from circuit_claims.spec.options import Dtype
+from circuit_claims.spec.subject import shareable
+
+Labelled = Mapping[str, Result]
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    tolerance = max(TOLERANCES[old["dtype"]], TOLERANCES[new["dtype"]])
-    if old["conditions"].keys() != new["conditions"].keys():
-        return [f"the conditions went from {list(old['conditions'])} to {list(new['conditions'])}"]
-    pairs = ((name, before, new["conditions"][name]) for name, before in old["conditions"].items())
-    return [f"{name}: {change}" for name, a, b in pairs for change in differences(a, b, tolerance)]
+class _Stored(BaseModel):
+    format: Literal[1]
+    dtype: Dtype
+    conditions: dict[str, drift.Outline]
 
 
 class ToleranceExtension(JSONSnapshotExtension):
     """A snapshot's name is its path. None is ever found unused, so none is ever deleted."""
 
-    write_immediately = False
-    withheld = False
+    agrees = False
+    """Set before each assertion: whether two snapshots agree depends on thresholds, which only a lab knows."""
 
     def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
-        return not _changes(json.loads(snapshot_data), json.loads(serialized_data))
+        return self.agrees
 
     def serialize(self, data: Any, **_: Any) -> str:
         rows = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in data["conditions"].items())
@@ -46,52 +53,93 @@ class ToleranceExtension(JSONSnapshotExtension):
         return SnapshotCollections()
 
     @classmethod
-    def write_snapshot(cls, *, snapshot_location: str, snapshots: Any, **_: Any) -> None:
-        if not cls.withheld:
-            write(Path(snapshot_location), snapshots[-1][0])
+    def write_snapshot(cls, **_: Any) -> None:
+        """The recorder writes them instead: only it knows whether every worker's tests passed."""
 
 
-class _Guard:
-    """Updates are written at the end, and only by a run in which nothing failed."""
+class Snapshots:
+    def __init__(self, request: pytest.FixtureRequest, planned: Planned, runner: Runner) -> None:
+        self.request, self.planned, self.runner = request, planned, runner
+        self.lab = runner.lab(planned.job)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
-        ToleranceExtension.withheld = bool(exitstatus or session.testsfailed)
-        yield
+    def match(self, results: Labelled, donors: Mapping[str, Labelled] | None = None) -> Outcome:
+        """Holds labelled results against this case's snapshot.
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if ToleranceExtension.withheld:
-            terminalreporter.line("The run failed, so no snapshot was written after all.")
+        `donors` are the unedited results, by case, of other cases whose prompts these edits read from.
+        """
+        found: dict[str, Any] = self.lab.derive(
+            f"snapshot of {self.planned.label}", lambda: self._compare(results, donors or {})
+        )
+        return Outcome(
+            found["holds"], found["rule"], None, found["observed"], untested=tuple(found["untested"])
+        )
 
-
-def compare(request: pytest.FixtureRequest, lab: Lab, member: str) -> None:
-    file, option = lab.job.subject_file, request.config.option
-    if file is None or lab.subject.base:
-        raise Unavailable("snapshots belong to the subject's own model, not to --model")
-    built_in = file.parent == SUITE / "fixtures"
-    # Not __snapshots__ beside a user's file: syrupy would take them for the unused ones of tests nearby.
-    folder = SUITE / "tests_gpu" / "__snapshots__" / file.stem if built_in else file.with_suffix(".snapshots")
-    path = folder / slug(lab.study.name) / f"{slug(member)}.json"
-    if option.update_snapshots or option.update_new_snapshots_only:
-        if built_in and SUITE.name == "_suite":
+    def _compare(self, results: Labelled, donors: Mapping[str, Labelled]) -> dict[str, Any]:
+        path, option = self._path(self.planned.case_id), self.request.config.option
+        updating = option.update_snapshots or (option.update_new_snapshots_only and not path.exists())
+        if updating and INSTALLED and path.is_relative_to(SUITE):
             raise ClaimsError(
                 "an installed subject's snapshots are read-only: copy its file, and pass the copy"
             )
-        if not request.config.pluginmanager.has_plugin(__name__):
-            request.config.pluginmanager.register(_Guard(), __name__)
-    elif not path.exists():
-        raise Unavailable(f"{lab.subject.name} has no snapshots: --snapshot-update takes them")
-    own = lab.study.members[member]
-    asked = [("negate", group) for group in lab.study.groups]
-    asked += [(kind, group) for kind in ("swap", "zero-swap") for group in lab.study.groups if group != own]
-    measured = [trial(lab, member).measurement, *(trial(lab, member, *pair).measurement for pair in asked)]
-    new = {"format": 1, "dtype": lab.subject.dtype, "conditions": {m.condition: outline(m) for m in measured}}
-    snapshot = request.getfixturevalue("snapshot")
-    if snapshot(name=str(path), extension_class=ToleranceExtension) != new:
-        with explained(path):
-            try:
-                changes = _changes(json.loads(path.read_text(encoding="utf-8")), new)
-            except (KeyError, TypeError):
-                raise ValueError("this is not a snapshot: delete it, and take it again") from None
-        pytest.fail("\n  ".join([f"{member} differs from its snapshot:", *changes]), pytrace=False)
+        if not updating and not any(path.parent.glob("*.json")):
+            raise Unavailable(f"{self.lab.subject.name} has no snapshots: --snapshot-update takes them")
+        outcome = self._outcome(path, results, donors)
+        conditions = {label: drift.outline(result.measurement) for label, result in results.items()}
+        assertion = self.request.getfixturevalue("snapshot").use_extension(ToleranceExtension)
+        assertion.extension.agrees = outcome.holds
+        passed = assertion(name=str(path)) == {
+            "format": 1,
+            "dtype": self.lab.subject.dtype,
+            "conditions": conditions,
+        }
+        if passed and not outcome.holds:
+            self.runner.snapshots[path] = assertion.executions[0].asserted_data
+            raise Taken("its snapshot was taken in this run")
+        return {
+            "holds": passed,
+            "rule": outcome.rule,
+            "observed": outcome.observed,
+            "untested": list(outcome.untested),
+        }
+
+    def _outcome(self, path: Path, results: Labelled, donors: Mapping[str, Labelled]) -> Outcome:
+        rule, name = "it has a snapshot of the same measurements", shareable(str(path))
+        if (old := _read(path)) is None:
+            state = "is not a snapshot" if path.exists() else "is missing"
+            return Outcome(False, rule, None, f"{name} {state}: --snapshot-update takes it again")
+        if not old.conditions or not old.conditions.keys() <= results.keys():
+            return Outcome(False, rule, None, f"{name} holds {list(old.conditions)}, not {list(results)}")
+        related = [
+            pair for case, each in donors.items() for pair in _pairs(_read(self._path(case)), each).values()
+        ]
+        tolerance = max(drift.TOLERANCES[old.dtype], drift.TOLERANCES[self.lab.subject.dtype])
+        outcome = drift.agree(_pairs(old, results), tolerance, self.lab.thresholds, related)
+        new = tuple(label for label in results if label not in old.conditions)
+        return replace(outcome, untested=outcome.untested + new)
+
+    def _path(self, case: str) -> Path:
+        file = self.planned.job.subject_file
+        if file is None or self.lab.subject.base:
+            raise Unavailable("snapshots belong to the subject's own model, not to --model")
+        # Not __snapshots__ beside a user's file: syrupy would take them for the unused ones of tests nearby.
+        built_in = file.parent == SUITE / "fixtures"
+        folder = SUITE_TESTS / "__snapshots__" / file.stem if built_in else file.with_suffix(".snapshots")
+        folder /= slug(self.lab.study.name)
+        claim = self.planned.claim.id
+        return (folder if claim == "snapshot" else folder / slug(claim)) / f"{slug(case)}.json"
+
+
+def _read(path: Path) -> _Stored | None:
+    try:
+        return _Stored.model_validate_json(read_text(path))
+    except (ClaimsError, ValidationError):
+        return None
+
+
+def _pairs(old: _Stored | None, results: Labelled) -> dict[str, drift.Pair]:
+    stored = old.conditions if old else {}
+    return {
+        label: drift.Pair(result.measurement, stored[label], drift.outline(result.measurement))
+        for label, result in results.items()
+        if label in stored
+    }

@@ -1,28 +1,24 @@
-"""Turns what the user asked for into jobs: each is one study, on one subject."""
+"""Turns what the user asked for into jobs: each is one study on one subject, and becomes one run."""
 
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import get_args
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.files import find
-from circuit_claims.record.schema import Run, read_record
-from circuit_claims.spec.subject import Dtype, Subject, load_subject
-from circuit_claims.swap.study import Study, load_study
+from circuit_claims.files import explained, find, suggest
+from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.replay import Replay
+from circuit_claims.record.reading import read_record
+from circuit_claims.record.schema import Record, Run
+from circuit_claims.spec.finding import load_study, parse_study
+from circuit_claims.spec.options import Dtype, Options
+from circuit_claims.spec.study import Study
+from circuit_claims.spec.subject import Subject, load_subject
 
-DEFAULT_STUDY = "currency"
 DEFAULT_SUBJECTS = ("gemma-2-2b", "gemma-2-2b-published", "smollm2-360m")
-
-
-@dataclass(frozen=True)
-class Options:
-    study: tuple[str, ...] = ()
-    subject: tuple[str, ...] = ()
-    model: tuple[str, ...] = ()
-    device: str | None = None
-    dtype: Dtype | None = None
-    engine: str = "fast"
-    reference: bool = False
-    download_all: bool = False
 
 
 @dataclass(eq=False)
@@ -32,50 +28,101 @@ class Job:
     options: Options
     """Those that select this job alone."""
     subject_file: Path | None = None
+    base: str | None = None
+    """Under --model, the name of the subject that it is held against."""
+    record: Record | None = field(default=None, repr=False)
     stored: Run | None = field(default=None, repr=False)
-    stored_digest: str | None = None
-    stored_complete: bool = False
+    """For a replay, the run of that record."""
 
     @property
     def replayed(self) -> bool:
         return bool(self.stored or self.subject.figures)
 
+    def lab(self, engines: Engines) -> Lab:
+        replay = Replay(self.stored.measurements, self.stored.derived) if self.stored else None
+        return Lab(self.study, self.subject, self.options, engines, replay)
 
-def jobs(options: Options) -> list[Job]:
-    """In the order in which they run, so that each model loads once."""
-    studies = {name: load_study(name) for name in options.study or [DEFAULT_STUDY]}
+
+def jobs(
+    options: Options, studies: Mapping[str | None, Study], read: Callable[[Path], Record] = read_record
+) -> list[Job]:
+    """In the order in which they run, so that each model loads once.
+
+    `studies` go by what selects them on a command line, if anything does. A record brings its own instead.
+    """
     if options.model and len(options.subject) != 1:
         raise ClaimsError("--model keeps one subject's features: name exactly one --subject with it")
     found: list[Job] = []
     for name in dict.fromkeys(options.subject or DEFAULT_SUBJECTS):
         path = find(name, "fixtures", "subject")
         if path.is_dir() or path.suffix.lower() == ".json":
-            found += _replays(name, path, options, studies)
-            continue
-        subject = load_subject(name)[0]
-        if options.dtype and not subject.figures:
-            subject = subject.model_copy(update={"dtype": options.dtype})
-        for model in (None, *dict.fromkeys(options.model)):
-            tested = subject.with_model(model) if model else subject
-            for study_name, study in studies.items():
-                alone = replace(
-                    options, study=(study_name,), subject=(name,), model=(model,) if model else ()
-                )
-                found.append(Job(study, tested.for_study(study), alone, path))
-    if options.model and found[0].replayed:
+            found += _replays(name, read(path), options)
+        else:
+            found += _runs(name, options, studies)
+    if options.model and any(job.replayed for job in found):
         raise ClaimsError(f"--model needs a subject that runs a model, and {options.subject[0]} is replayed")
-    labels = [(job.study.name, job.subject.name, job.stored_digest) for job in found]
-    for study_name, subject_name, _ in (label for label in labels if labels.count(label) > 1):
-        raise ClaimsError(f"{study_name} on {subject_name} was asked for twice: give each file its own name")
+    labels = Counter((job.study.name, job.subject.name) for job in found if not job.stored)
+    for (study, subject), count in labels.items():
+        if count > 1:
+            raise ClaimsError(f"{study} on {subject} was asked for twice: give each file its own name")
     return found
 
 
-def _replays(name: str, path: Path, options: Options, studies: dict[str, Study]) -> list[Job]:
-    """A record brings its own studies; `--study` only chooses among them."""
-    record = read_record(path)
-    wanted = {study.name for study in studies.values()}
-    runs = [run for run in record.runs if not options.study or run.study in wanted]
+def _runs(name: str, options: Options, studies: Mapping[str | None, Study]) -> list[Job]:
+    subject, path = load_subject(name)
+    if options.dtype and not subject.figures:
+        subject = subject.model_copy(update={"dtype": options.dtype})
+    found = []
+    for model in (None, *dict.fromkeys(options.model)):
+        tested, base = (subject.with_model(model), subject.name) if model else (subject, None)
+        for reference, study in studies.items():
+            alone = replace(options, study=_one(reference), subject=(name,), model=_one(model))
+            found.append(Job(study, tested.for_study(study.name), alone, path, base))
+    return found
+
+
+def _replays(name: str, record: Record, options: Options) -> list[Job]:
+    """`--study` only chooses among a record's runs."""
+    wanted = {load_study(study).name for study in options.study}
+    runs = [run for run in record.runs if not wanted or run.study in wanted]
     if not runs:
-        raise ClaimsError(f"{name} holds no run of {', '.join(wanted)}")
-    digest, complete, alone = record.digest(), record.status == "complete", Options(subject=(name,))
-    return [Job(run.resolved_study, run.resolved_subject, alone, None, run, digest, complete) for run in runs]
+        raise ClaimsError(f"{name} holds no run of {', '.join(wanted) or 'any study'}")
+    alone = Options(subject=(name,), strict=options.strict, beyond=options.beyond)
+    with explained(f"{name}: resolved_study"):
+        return [
+            Job(parse_study(run.resolved_study), run.resolved_subject, alone, None, run.base, record, run)
+            for run in runs
+        ]
+
+
+def _one(name: str | None) -> tuple[str, ...]:
+    return (name,) if name else ()
+
+
+def check_checkpoints(found: list[Job]) -> None:
+    """Finds a bad --model now, and not after the base and the checkpoints before it have run."""
+    checkpoints = {job.subject.model: job.subject for job in found if job.base and not job.replayed}
+    if checkpoints:
+        from circuit_claims.models.checkpoint import check_checkpoint
+
+        for subject in checkpoints.values():
+            check_checkpoint(subject)
+
+
+def load(
+    subject: str,
+    *,
+    study: str | None = None,
+    model: str | None = None,
+    device: str | None = None,
+    dtype: Dtype | None = None,
+    engine: str = "fast",
+) -> Lab:
+    """The `lab` fixture, for a notebook. `subject` is a built-in name, a subject file or a record."""
+    if dtype not in (None, *get_args(Dtype)):
+        raise ClaimsError(f"there is no dtype {dtype!r}: {suggest(str(dtype), get_args(Dtype))}")
+    options = Options(
+        _one(study and str(study)), (str(subject),), _one(model and str(model)), device, dtype, engine
+    )
+    studies = {study: load_study(str(study)) if study else Study(name="notebook")}
+    return jobs(options, studies)[-1].lab(Engines())

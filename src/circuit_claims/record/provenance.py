@@ -10,26 +10,39 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from circuit_claims.files import SUITE, sha256
-from circuit_claims.record.jobs import Job, Options
-from circuit_claims.record.schema import Provenance
+from circuit_claims.files import SUITE, SUITE_TESTS, as_text, sha256
+from circuit_claims.record.jobs import Job
+from circuit_claims.record.schema import Provenance, canonical
+from circuit_claims.spec.options import SEED, Options
 from circuit_claims.spec.subject import shareable
-from circuit_claims.swap.protocol import SEED
 
-_PACKAGES = ("circuit-claims", "torch", "transformers", "circuit-tracer", "nnsight", "hypothesis", "pytest")
+_PACKAGES = (
+    "circuit-claims",
+    "torch",
+    "transformers",
+    "circuit-tracer",
+    "nnsight",
+    "peft",
+    "hypothesis",
+    "pytest",
+)
 
 
 def provenance(job: Job, tests: set[Path], selection: list[str]) -> Provenance:
     """The part that is known before anything runs. `selection` is pytest's -k and -m."""
-    own = sorted(shareable(str(test)) for test in tests if not test.is_relative_to(SUITE / "tests_gpu"))
     replay_of = None
-    if job.stored:
-        replay_of = {"digest": job.stored_digest, "provenance": job.stored.provenance.model_dump(mode="json")}
+    if job.record and job.stored:
+        replay_of = {
+            "digest": job.record.digest(),
+            "provenance": job.stored.provenance.model_dump(mode="json"),
+        }
     return Provenance(
         time=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=command(job.options, selection, own),
-        study_sha256=sha256(job.study.model_dump_json(exclude_defaults=True)),
-        subject_sha256=sha256(job.subject.located(shareable).model_dump_json(exclude_defaults=True)),
+        command=command(job.options, selection, tests),
+        study_sha256=sha256(canonical(json.dumps(job.study.stored()))),
+        subject_sha256=sha256(
+            canonical(job.subject.located(shareable).model_dump_json(exclude_defaults=True))
+        ),
         tests_sha256={shareable(str(test)): sha256(test) for test in sorted(tests)},
         seed=SEED,
         replay_of=replay_of,
@@ -37,17 +50,27 @@ def provenance(job: Job, tests: set[Path], selection: list[str]) -> Provenance:
     )
 
 
-def command(options: Options, selection: list[str], own_tests: list[str]) -> str:
-    """Through `verify` for the suite's claims, and through pytest for a user's own."""
-    words, prefix = (
-        (["pytest", *own_tests], "--claims-") if own_tests else (["circuit-claims", "verify"], "--")
-    )
+def command(options: Options, selection: list[str], tests: set[Path]) -> str:
+    """Through `verify` for the built-in claims alone, and through pytest once there are others."""
+    own = sorted(shareable(str(test)) for test in tests if not test.is_relative_to(SUITE_TESTS))
+    words, prefix = ["circuit-claims", "verify"], "--"
+    if own:
+        words, prefix = ["pytest", *own], "--claims-"
+        words += ["--claims-suite"] if len(own) < len(tests) else []
     for name, value in vars(options).items():
-        if value != getattr(Options(), name):
+        if value != getattr(Options(), name) and name != "beyond":  # which `selection` holds
             flag = prefix + name.replace("_", "-")
             values = value if isinstance(value, tuple) else [value]
             words += [flag if v is True else f"{flag}={shareable(v)}" for v in values]
-    return shlex.join(words + selection)
+    return shlex.join(words + [as_text(word) for word in selection])
+
+
+def same_rules(earlier: Provenance, test: Path) -> bool:
+    """Whether an earlier run was judged by this very release and this very test file."""
+    now = _software()
+    same_release = earlier.versions.get("circuit-claims") == now["versions"].get("circuit-claims")
+    same_commit = earlier.commit == now["commit"] or None in (earlier.commit, now["commit"])
+    return same_release and same_commit and sha256(test) in earlier.tests_sha256.values()
 
 
 @cache

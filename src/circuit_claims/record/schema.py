@@ -1,22 +1,21 @@
 """The record of a run: everything that was measured and judged. Every view derives from it."""
 
 import json
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, JsonValue, PrivateAttr
 
-from circuit_claims.errors import ClaimsError
-from circuit_claims.files import explained, read_text, sha256
+from circuit_claims.files import sha256
+from circuit_claims.spec.charts import Chart
 from circuit_claims.spec.request import Measurement
 from circuit_claims.spec.subject import Known, Subject
-from circuit_claims.swap.study import Study
 
-FORMAT = 1
-NOT_RUN = "not run"
+FORMAT = 2
 Verdict = Literal["holds", "refuted", "not-tested"]
-Origin = Literal["post", "ours", "setup", "user"]
+Status = Literal["complete", "partial", "error"]
+Origin = Literal["source", "control", "user", "setup"]
+"""The source's own claim, a control that was added to it, a claim of the user's, or a check of the set-up."""
+Mark = Literal["seen", "confounded", "implied", "close", "no-edit", "untrusted", "absent", "taken"]
 
 
 class _Part(BaseModel):
@@ -34,26 +33,28 @@ class Case(_Part):
     """Why it was not tested."""
     ran: bool = True
     """False if it was deselected, cut short or ended in an error. Its claim then never holds."""
-    marks: list[Literal["seen", "confounded", "implied", "absent"]] = []
-    """`absent`: not tested because the source lacks it, or it was not asked for."""
+    marks: list[Mark] = []
+    untested: list[str] = []
+    """Parts of the case that could not be tested."""
     known: Known | None = None
     """How the subject file lists it."""
+    was: Verdict | None = None
+    """In a replay, how its source judged it, under a rule that has changed since."""
     details: dict[str, JsonValue] = {}
+    charts: list[Chart] = []
 
 
 class Claim(_Part):
     id: str
     verdict: Verdict
     origin: Origin
-    """The post's claim, one of our controls, a check of the set-up, or a user's own."""
     wording: str
+    finding: str | None = None
+    test: str | None = None
+    """The name of the file that holds its test."""
+    was: Verdict | None = None
+    """In a replay, its source's verdict, if a rule has changed since."""
     cases: list[Case]
-
-    def judged(self) -> Verdict:
-        if any(case.holds is False for case in self.cases):
-            return "refuted"
-        complete = all(case.ran for case in self.cases)
-        return "holds" if complete and any(case.holds for case in self.cases) else "not-tested"
 
 
 class Provenance(_Part):
@@ -86,13 +87,21 @@ class Run(_Part):
     study: str
     subject: str
     replayed: bool
+    source: str | None = None
+    """The publication whose claims were tested."""
+    base: str | None = None
+    """Under --model, the subject of the run that this one is held against."""
     error: str | None = None
+    incomplete: str | None = None
+    """Why claims may be missing, beyond the cases that did not run."""
+    left_out: list[str] = []
+    """Claims of the source that the study does not ask for, or lacks the keys for."""
     provenance: Provenance
-    resolved_study: Study
+    resolved_study: dict[str, JsonValue]
     resolved_subject: Subject
     claims: list[Claim]
     derived: dict[str, JsonValue] = {}
-    """Results that needed the weights but are not measurements, such as draws of random features."""
+    """Results that needed the weights but are not measurements, such as reconstruction errors."""
     measurements: list[Measurement]
 
     def claim(self, id: str) -> Claim | None:
@@ -100,46 +109,43 @@ class Run(_Part):
 
 
 class Record(_Part):
-    format: Literal[1]
-    status: Literal["complete", "partial", "error"]
+    format: Literal[2]
+    status: Status
     runs: list[Run]
+    _digest: str | None = PrivateAttr(None)
+
+    def base_of(self, run: Run) -> Run | None:
+        return next((r for r in self.runs if (r.study, r.subject) == (run.study, run.base)), None)
 
     def dumps(self) -> str:
-        return self.model_dump_json(exclude_defaults=True) + "\n"
+        return canonical(self.model_dump_json(exclude_defaults=True))
 
     def digest(self) -> str:
-        """The SHA-256 of record.json as written, whatever has since happened to its spacing."""
-        return sha256(self.dumps())
+        """That of the file that it was read from or written to, whatever the code has become since."""
+        return self._digest or sha256(self.dumps())
+
+    def stored_as(self, digest: str) -> "Record":
+        self._digest = digest
+        return self
+
+
+def parse(text: str) -> Any:
+    """JSON, in which 2.0 and 2 are one number: tools disagree on how to write it."""
+
+    def number(literal: str) -> float:
+        return int(value) if (value := float(literal)).is_integer() and abs(value) < 2**53 else value
+
+    return json.loads(text, parse_float=number)
+
+
+def serialise(data: object) -> str:
+    """The one way in which format 2 is written and hashed: sorted keys, no spaces, a final newline."""
+    return json.dumps(data, sort_keys=True, separators=(",", ":"), ensure_ascii=False) + "\n"
+
+
+def canonical(text: str) -> str:
+    return serialise(parse(text))
 
 
 def schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Record.model_json_schema()
-
-
-def read_record(path: Path, verify: bool = True) -> Record:
-    """Reads record.json, or the one in a run's folder. With `verify`, verdicts must follow from cases."""
-    path = path / "record.json" if path.is_dir() else path
-    text = read_text(path)
-    with explained(path):
-        try:
-            record = Record.model_validate_json(text)
-        except ValidationError:
-            data = json.loads(text)
-            version = data.get("format") if isinstance(data, dict) else None
-            if isinstance(version, int) and version > FORMAT:
-                raise ClaimsError(
-                    f"{path}: record format {version} is newer than format {FORMAT}, "
-                    "which this release reads: upgrade circuit-claims"
-                ) from None
-            raise
-    for run, claim in _claims(record) if verify else ():
-        if claim.verdict != claim.judged():
-            raise ClaimsError(
-                f"{path}: {claim.id} on {run.subject} is stored as {claim.verdict}, but its cases make it "
-                f"{claim.judged()}: the record was altered"
-            )
-    return record
-
-
-def _claims(record: Record) -> Iterable[tuple[Run, Claim]]:
-    return ((run, claim) for run in record.runs for claim in run.claims)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -25,9 +26,8 @@ def reserve(folder: Path | None, start: Path) -> Path:
     return folder
 
 
-def save(record: Record, folder: Path) -> Path:
-    from circuit_claims.views.report import render
-
+def save(record: Record, folder: Path, render: Callable[[Record], str]) -> Path:
+    """The record is written first, so that it is kept even if its report cannot be made."""
     path, report = folder / "record.json", folder / "report.html"
     with explained(folder), FileLock(folder / ".lock"):
         if path.exists():
@@ -35,8 +35,8 @@ def save(record: Record, folder: Path) -> Path:
             write(earlier / path.name, path.read_bytes())
             if report.exists():
                 report.replace(earlier / report.name)
-        write(path, record.dumps())
-        write(report, render(record))
+        write(path, text := record.dumps())
+        write(report, render(record.stored_as(sha256(text))))
     return path
 
 

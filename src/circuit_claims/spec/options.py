@@ -1,6 +1,11 @@
 """The options of a claim run, which pytest and `circuit-claims verify` share."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+SEED = 0
+"""Of all that the built-in claims draw."""
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "study": {"action": "append", "metavar": "S", "help": "a built-in study or a TOML file; repeatable"},
@@ -12,12 +17,29 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "model": {
         "action": "append",
         "metavar": "M",
-        "help": "other weights for the subject's features; repeatable",
+        "help": "other weights for the subject's features, held against its own; repeatable",
     },
     "device": {"metavar": "D", "help": "a torch device (default: CUDA if it is there, else the CPU)"},
-    "dtype": {"choices": ["float32", "bfloat16", "float16"], "help": "in place of the subject's own"},
+    "dtype": {"choices": get_args(Dtype), "help": "in place of the subject's own"},
     "engine": {"choices": ["fast", "circuit-tracer"], "help": "what runs the model (default: fast)"},
-    "reference": {"action": "store_true", "help": "also compare with circuit-tracer, and trace the headline"},
+    "reference": {"action": "store_true", "help": "insist on circuit-tracer's check, and trace the headline"},
     "download-all": {"action": "store_true", "help": "also run controls that fetch every transcoder layer"},
+    "strict": {"action": "store_true", "help": "fail on every difference: controls and improvements too"},
     "out": {"metavar": "DIR", "help": "for the record and report (default: a new folder in claim-runs/)"},
 }
+"""What argparse needs for each."""
+
+
+@dataclass(frozen=True)
+class Options:
+    study: tuple[str, ...] = ()
+    subject: tuple[str, ...] = ()
+    model: tuple[str, ...] = ()
+    device: str | None = None
+    dtype: Dtype | None = None
+    engine: str = "fast"
+    reference: bool = False
+    download_all: bool = False
+    strict: bool = False
+    beyond: bool = True
+    """False if `-m "not beyond"` asked for the source's claims alone."""

@@ -2,19 +2,19 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, StrictInt, model_validator
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.files import SUITE, Name, Typed, find, read_toml, suggest
+from circuit_claims.files import SUITE, Name, Typed, as_text, explained, find, read_toml, suggest
+from circuit_claims.spec.options import Dtype
 from circuit_claims.spec.request import Feature
-from circuit_claims.swap.study import Study
 
 Known = Literal["refuted", "unstable", "untestable"]
 KNOWN: tuple[Known, ...] = ("refuted", "unstable", "untestable")
-Dtype = Literal["float32", "bfloat16", "float16"]
 _Index = Annotated[StrictInt, Field(ge=0)]
 
 
@@ -27,7 +27,13 @@ def _distinct(supernodes: dict[str, Any]) -> dict[str, Any]:
 
 Supernodes = Annotated[dict[Name, tuple[tuple[_Index, _Index], ...]], AfterValidator(_distinct)]
 Cases = dict[Name, dict[str, Name]]
-"""A reason for each case, by study and then by `claim[case]`."""
+"""Reasons, by study and then by `claim[case]`, or by `claim` for all of its cases."""
+
+
+class Listing(NamedTuple):
+    kind: Known
+    label: str
+    reason: str
 
 
 class ForStudy(Typed):
@@ -35,7 +41,7 @@ class ForStudy(Typed):
     seen: tuple[Name, ...] = ()
     """Members that were looked at when the features were chosen."""
     donors: dict[Name, Name] = {}
-    """For a study with `choose_donors`."""
+    """For each supernode, the member from which its activations are taken, where the study leaves a choice."""
 
 
 class Subject(ForStudy):
@@ -73,10 +79,10 @@ class Subject(ForStudy):
                 raise ValueError(f"{study}.{case} is listed under more than one of {', '.join(KNOWN)}")
         return self
 
-    def for_study(self, study: Study) -> Self:
+    def for_study(self, study: str) -> Self:
         """This subject with nothing in it about other studies."""
-        own = dict(self.studies.get(study.name, ()))
-        known = {k: {s: c for s, c in getattr(self, k).items() if s == study.name} for k in KNOWN}
+        own = dict(self.studies.get(study, ()))
+        known = {k: {s: c for s, c in getattr(self, k).items() if s == study} for k in KNOWN}
         return self.model_copy(update=own | known | {"studies": {}})
 
     def supernode(self, group: str) -> tuple[Feature, ...]:
@@ -98,10 +104,16 @@ class Subject(ForStudy):
         names = ("gemma", "mwhanna/gemma-scope-transcoders", "mntss/gemma-scope-transcoders")
         return (self.transcoders or "").partition("@")[0] in names
 
-    def known(self, study: str, case: str) -> tuple[Known, str] | None:
-        for kind in KNOWN:
-            if reason := getattr(self, kind).get(study, {}).get(case):
-                return kind, reason
+    def listed(self, kind: Known, study: str) -> dict[str, str]:
+        tables: Cases = getattr(self, kind)
+        return tables.get(study, {})
+
+    def known(self, study: str, claim: str, case: str) -> Listing | None:
+        """How this file lists a case: by itself, or else with its whole claim."""
+        for label in (f"{claim}[{case}]", claim):
+            for kind in KNOWN:
+                if reason := self.listed(kind, study).get(label):
+                    return Listing(kind, label, reason)
         return None
 
     def with_model(self, model: str) -> Self:
@@ -113,7 +125,7 @@ class Subject(ForStudy):
         changed = {"name": f"{self.name}+{label}", "model": model, "base": self.model, "note": note}
         return self.model_copy(update=cleared | changed)
 
-    def located(self, locator: Any) -> Self:
+    def located(self, locator: Callable[[str], str]) -> Self:
         """A copy in which `locator` has rewritten each path."""
         keys = ("model", "transcoders", "figures", "compare_with", "base")
         return self.model_copy(update={key: locator(ref) for key in keys if (ref := getattr(self, key))})
@@ -121,15 +133,17 @@ class Subject(ForStudy):
 
 def locate(reference: str, beside: Path) -> str:
     """An absolute path if `reference` names one relative to `beside`; else the hub id that it must be."""
-    path = beside / Path(reference).expanduser()
+    # Files are UTF-8 whatever the locale, and so are the names of the files that they point to.
+    path = beside / Path(os.fsdecode(reference.encode("utf-8", "surrogateescape"))).expanduser()
     return str(path.resolve()) if path.exists() or reference.startswith((".", "~")) else reference
 
 
 def shareable(reference: str) -> str:
     """A reference as a record may hold it: a path keeps nothing of the user's name or home."""
-    path = Path(reference)
-    if not path.is_absolute():
-        return reference
+    return as_text(_without_home(Path(reference)) if Path(reference).is_absolute() else reference)
+
+
+def _without_home(path: Path) -> str:
     for root in (SUITE, Path.cwd()):
         if path.is_relative_to(root) and not Path.home().is_relative_to(root):
             return Path(os.path.relpath(path, root)).as_posix()
@@ -141,4 +155,6 @@ def shareable(reference: str) -> str:
 
 def load_subject(name: str) -> tuple[Subject, Path]:
     path = find(name, "fixtures", "subject")
-    return read_toml(path, Subject).located(lambda reference: locate(reference, path.parent)), path
+    with explained(path):
+        subject = Subject.model_validate(read_toml(path))
+    return subject.located(lambda reference: locate(reference, path.parent)), path

@@ -10,18 +10,19 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.errors import ClaimsError
-from circuit_claims.lab.outcome import Result
+from circuit_claims.lab.result import Result
 from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.spec.request import Feature, Request
 from circuit_claims.spec.subject import ForStudy
-from circuit_claims.swap.protocol import FEW_GROUPS, NEURON_RATIO, Protocol
-from circuit_claims.swap.study import Study
+from circuit_claims.swap.experiment import NEURON_RATIO, Experiment
+from circuit_claims.swap.study import SwapStudy
 
 Supernodes = dict[str, tuple[Feature, ...]]
 
@@ -43,23 +44,26 @@ class Settings:
     seed: int = 0
 
 
-def looked_at(study: Study) -> dict[str, tuple[str, ...]]:
-    """A group with no discovery members lends the first half of its tested ones, which are then `seen`."""
-    return {n: g.discovery or g.members[: (len(g.members) + 1) // 2] for n, g in study.groups.items()}
+class _Candidate(NamedTuple):
+    """A selective feature, and the length of what it writes: its group's mean, and on each member."""
+
+    feature: Feature
+    mean: float
+    by_member: Tensor
 
 
-def discover(engine: FastEngine, study: Study, settings: Settings = Settings()) -> ForStudy:
-    members = looked_at(study)
-    protocol = Protocol(study, engine.subject.model_copy(update={"supernodes": dict.fromkeys(members, ())}))
-    requests = [protocol.request(m, "baseline", (), group) for group in members for m in members[group]]
-    right = {m.member for m in engine.measure(requests) if Result(m).predicts(*m.answers)}
+def discover(engine: FastEngine, study: SwapStudy, settings: Settings = Settings()) -> ForStudy:
+    members = study.looked_at
+    method = Experiment(study, engine.subject.model_copy(update={"supernodes": dict.fromkeys(members, ())}))
+    requests = [method.request(m, "baseline", (), group) for group in members for m in members[group]]
+    right = {m.member for m in engine.measure(requests, study.answers) if Result(m).predicts(*m.answers)}
     usable = {group: [m for m in names if m in right] for group, names in members.items()}
     shown = {group: usable[group] or list(members[group]) for group in members}
     shortlists, donors = _shortlist(engine, study, members, shown, settings)
     for group, donor in donors.items():  # a donor that the study tests is not ours to look at
         fixed = study.donor(group, donor)
         donors[group] = fixed if fixed in members[group] else donor
-    search = _Search(engine, Protocol(study.varied(donors=donors), protocol.subject), shown, settings)
+    search = _Search(engine, Experiment(study.varied(donors=donors), method.subject), shown, settings)
     # An answer that the model never gives is no guide: such a group keeps its most active features.
     known = [group for group in members if usable[group]]
     chosen = {group: shortlist[: settings.features] for group, shortlist in shortlists.items()}
@@ -73,7 +77,7 @@ def discover(engine: FastEngine, study: Study, settings: Settings = Settings()) 
 
 def _shortlist(
     engine: FastEngine,
-    study: Study,
+    study: SwapStudy,
     members: dict[str, tuple[str, ...]],
     shown: dict[str, list[str]],
     settings: Settings,
@@ -86,7 +90,7 @@ def _shortlist(
     own = torch.tensor([[m in shown[group] for m in names] for group in groups]).float()
     others = torch.tensor([[m not in members[group] for m in names] for group in groups]).float()
     own, others = (mask / mask.sum(1, keepdim=True) for mask in (own, others))
-    found: list[list[tuple[float, Feature, Tensor]]] = [[] for _ in groups]
+    found: list[list[_Candidate]] = [[] for _ in groups]
     prompts = [engine.vocabulary.prompt(study.prompt(m)) for m in names]
     for layer, [inputs] in engine.trace(prompts, dictionary.layers, [dictionary.input_hook]).items():
         activations = dictionary.encoder(layer)(inputs.to(engine.device)).float().cpu()  # a layer at a time
@@ -96,7 +100,7 @@ def _shortlist(
         else:
             active = (activations != 0).float()
             selective = (own @ active > 0.33) & (others @ active < settings.leak)
-            if len(groups) <= FEW_GROUPS:  # so few outsiders show little: ask how near they come to firing
+            if study.is_small:  # so few outsiders show little: ask how near they come to firing
                 headroom = dictionary.headroom(layer, inputs.to(engine.device)).float().cpu()
                 parts = headroom[: sum(map(len, members.values()))].split([len(members[g]) for g in groups])
                 near = torch.stack(
@@ -107,14 +111,18 @@ def _shortlist(
         kept = best.nonzero()[:, 0]
         norms = engine.directions(layer, kept.tolist()).norm(dim=1)
         for feature, norm in zip(kept.tolist(), norms.tolist(), strict=True):
-            entry = float(best[feature]) * norm, (layer, feature), activations[:, feature].abs() * norm
+            entry = _Candidate(
+                (layer, feature), float(best[feature]) * norm, activations[:, feature].abs() * norm
+            )
             found[int(owner[feature])].append(entry)
     shortlists, donors = {}, {}
     for group, entries in zip(groups, found, strict=True):
-        entries = sorted(entries, key=lambda e: -e[0])[: max(settings.shortlist, 2 * settings.features)]
-        shortlists[group] = tuple(feature for _, feature, _ in entries)
+        entries = sorted(entries, key=lambda entry: -entry.mean)[
+            : max(settings.shortlist, 2 * settings.features)
+        ]
+        shortlists[group] = tuple(entry.feature for entry in entries)
         # Typical: the member that has the most of every feature, counting none beyond its group's mean.
-        covered = sum((a.clamp(max=mean) for mean, _, a in entries), torch.zeros(len(names)))
+        covered = sum((entry.by_member.clamp(max=entry.mean) for entry in entries), torch.zeros(len(names)))
         donors[group] = max(shown[group], key=lambda member: float(covered[names.index(member)]))
     return shortlists, donors
 
@@ -122,7 +130,7 @@ def _shortlist(
 @dataclass
 class _Search:
     engine: FastEngine
-    protocol: Protocol
+    method: Experiment
     members: dict[str, list[str]]
     settings: Settings
 
@@ -143,15 +151,12 @@ class _Search:
             scores = {
                 key: fmean(_score(*next(measured).values()) for _ in batch) for key, batch in requests.items()
             }
-            before, chosen = (
-                chosen,
-                {
-                    group: options[group][max(range(len(options[group])), key=lambda i: scores[group, i])]
-                    for group in chosen
-                },
-            )
-            if chosen == before:
+            best = {
+                group: max(range(len(options[group])), key=lambda i: scores[group, i]) for group in chosen
+            }
+            if not any(best.values()):
                 break
+            chosen = {group: options[group][i] for group, i in best.items()}
         return chosen
 
     def _options(self, chosen: Sequence[Feature], shortlist: Sequence[Feature]) -> list[tuple[Feature, ...]]:
@@ -168,9 +173,9 @@ class _Search:
         return rng.sample(into, min(n, len(into))) + rng.sample(out_of, min(n // 2, len(out_of)))
 
     def _swap(self, member: str, own: str, target: str, supernodes: Supernodes) -> Request:
-        p = self.protocol
-        edits = p.negation(own, of=supernodes[own]) + p.injection(target, of=supernodes[target])
-        return p.request(member, "probe", edits, target)
+        method = self.method
+        edits = method.negation(own, of=supernodes[own]) + method.injection(target, of=supernodes[target])
+        return method.request(member, "probe", edits, target)
 
 
 def _score(margin: float) -> float:

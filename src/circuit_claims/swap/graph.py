@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuit_claims.engine.reference import ReferenceEngine
 from circuit_claims.errors import NotTested
-from circuit_claims.swap.study import Study, fill
+from circuit_claims.swap.study import SwapStudy, fill
 
 if TYPE_CHECKING:
     from circuit_tracer.graph import Graph
@@ -49,7 +49,7 @@ class _Sources:
         return self.index >= 0
 
 
-def attribute(engine: ReferenceEngine, study: Study, member: str) -> "Graph":
+def attribute(engine: ReferenceEngine, study: SwapStudy, member: str) -> "Graph":
     import circuit_tracer
 
     model = engine.covering(set(engine.dictionary.layers))
@@ -57,7 +57,7 @@ def attribute(engine: ReferenceEngine, study: Study, member: str) -> "Graph":
     return circuit_tracer.attribute(tokens, model, batch_size=_BATCH, max_feature_nodes=MAX_FEATURES)
 
 
-def summarise(graph: "Graph", engine: ReferenceEngine, study: Study, member: str) -> dict[str, Any]:
+def summarise(graph: "Graph", engine: ReferenceEngine, study: SwapStudy, member: str) -> dict[str, Any]:
     """As the record stores it. Shares are of summed absolute edge weight, and keep their sign."""
     own = study.members[member]
     token = engine.vocabulary.text((int(graph.logit_token_ids[0]),))
@@ -98,7 +98,7 @@ def summarise(graph: "Graph", engine: ReferenceEngine, study: Study, member: str
     }
 
 
-def _member_positions(engine: ReferenceEngine, study: Study, member: str) -> Int[Tensor, " position"]:
+def _member_positions(engine: ReferenceEngine, study: SwapStudy, member: str) -> Int[Tensor, " position"]:
     """The tokens that overlap the member's text."""
     prompt = study.prompt(member)
     start = fill(study.template, "\0").index("\0")

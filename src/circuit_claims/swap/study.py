@@ -1,14 +1,19 @@
-"""A study says what is claimed: a template, groups of members, and each group's answer."""
+"""A swap study: a template, groups of members, and each group's answer."""
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from circuit_claims.files import Name, Typed, find, read_toml, suggest
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import Name, Typed, suggest
+from circuit_claims.spec.finding import load_study
+from circuit_claims.spec.study import Study
 
+FEW_GROUPS = 8
 MAX_GROUPS = 500
 MAX_SWAPS = 250_000
 MAX_TEMPLATE = 50_000
@@ -73,14 +78,10 @@ class Outsider(Typed):
     discovery: tuple[Name, ...] = Field(min_length=1)
 
 
-class Study(Typed):
-    name: Name
+class SwapStudy(Study):
+    finding: Name | None = "swap"
     template: Template
     groups: dict[Name, Group] = Field(min_length=2, max_length=MAX_GROUPS)
-    source: Name | None = None
-    """The publication that makes the claims."""
-    claims: tuple[Name, ...] | None = None
-    """The suite's claims to run; by default, all for which the study has what is needed."""
     fallback: tuple[Name, ...] = ()
     headline: Name | None = None
     scales: Scales = Scales()
@@ -97,6 +98,19 @@ class Study(Typed):
     representation: Name | None = None
     """What the groups' `representation` measures."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _groups_in_order(cls, table: Any) -> Any:
+        """Undoes `stored`."""
+        if not (isinstance(table, dict) and "group_order" in table):
+            return table
+        rest = {key: value for key, value in table.items() if key != "group_order"}
+        return rest | {"groups": {name: table["groups"].get(name) for name in table["group_order"]}}
+
+    def stored(self) -> dict[str, JsonValue]:
+        """The order of the groups decides the headline's swap."""
+        return super().stored() | {"finding": self.finding, "group_order": list(self.groups)}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         lists: dict[str, Iterable[str]] = {"contrasts": self.contrasts}
@@ -110,8 +124,8 @@ class Study(Typed):
         members = self.members
         if (swaps := len(members) * (len(self.groups) - 1)) > MAX_SWAPS:
             raise ValueError(f"groups: {swaps:,} swaps are over the limit of {MAX_SWAPS:,}: split the study")
-        if self.representation:
-            for name in (name for name, group in self.groups.items() if group.representation is None):
+        for name, group in self.groups.items():
+            if self.representation and group.representation is None:
                 raise ValueError(f"groups.{name}.representation: is missing: give its {self.representation}")
         if self.headline:
             _among("headline", self.headline, members)
@@ -125,20 +139,52 @@ class Study(Typed):
             _no_repeats({f"{key}.{g}": a for g, a in attribute.answers.items()}, "they must differ")
         return self
 
-    @property
+    @cached_property
     def members(self) -> dict[str, str]:
         """The group of each tested member."""
         return {member: name for name, group in self.groups.items() for member in group.members}
 
+    def others(self, member: str) -> list[str]:
+        """The groups that are not this member's own."""
+        return [group for group in self.groups if group != self.members[member]]
+
     @property
     def pairs(self) -> list[tuple[str, str]]:
         """Each tested member, with each group other than its own."""
-        return [(m, other) for m, own in self.members.items() for other in self.groups if other != own]
+        return [(member, other) for member in self.members for other in self.others(member)]
 
     @property
-    def headline_pairs(self) -> list[tuple[str, str]]:
-        """The headline member with the first group that is not its own, if there is a headline."""
-        return [pair for pair in self.pairs if pair[0] == self.headline][:1]
+    def is_small(self) -> bool:
+        """Then every request scores each group's answer, and controls that take hundreds of edits a pair run."""
+        return len(self.groups) <= FEW_GROUPS
+
+    @property
+    def looked_at(self) -> dict[str, tuple[str, ...]]:
+        """By `discover`. A group with no discovery members lends the first half of its tested ones."""
+        return {n: g.discovery or g.members[: (len(g.members) + 1) // 2] for n, g in self.groups.items()}
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return (*(group.answer for group in self.groups.values()), *self.fallback)
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        return tuple(map(self.prompt, self.members))
+
+    def conflicts(self, other: Self) -> list[str]:
+        """Members, groups, templates and attributes may come and go. Those in both must be the same."""
+        ours, theirs = self._meanings(), other._meanings()
+        return [key for key in ours if key in theirs and ours[key] != theirs[key]]
+
+    def _meanings(self) -> dict[str, object]:
+        meanings: dict[str, object] = {"template": self.template, "scales": self.scales}
+        meanings |= {"fallback": set(self.fallback)} if self.fallback else {}
+        meanings |= {"variation": self.variation} if self.variation else {}
+        for name, group in self.groups.items():
+            meanings |= {f"the answer of {name}": group.answer, f"the donor of {name}": self.donor(name)}
+            meanings |= {f"the group of {member}": name for member in group.members + group.held_out}
+        meanings |= {f"templates.{name}": template for name, template in self.templates.items()}
+        return meanings | {f"attributes.{name}": attribute for name, attribute in self.attributes.items()}
 
     def prompt(self, member: str) -> str:
         return fill(self.template, member)
@@ -150,11 +196,8 @@ class Study(Typed):
             return chosen if chosen and chosen in discovery else discovery[0]
         return self.donors.get(group, members[0])
 
-    def varied(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
 
-
-def _no_repeats(lists: dict[str, Any], fix: str) -> None:
+def _no_repeats(lists: Mapping[str, Iterable[str]], fix: str) -> None:
     first: dict[str, str] = {}
     for key, items in lists.items():
         for item in items:
@@ -168,5 +211,11 @@ def _among(key: str, name: str, known: Iterable[str]) -> None:
         raise ValueError(f"{key}: {name!r} is not in the study: {suggest(name, known)}")
 
 
-def load_study(name: str) -> Study:
-    return read_toml(find(name, "claims", "study"), Study)
+def as_swap_study(study: Study) -> SwapStudy:
+    if not isinstance(study, SwapStudy):
+        raise ClaimsError(f"study {study.name}: this needs a swap study, with a `template` and `groups`")
+    return study
+
+
+def load_swap_study(name: str) -> SwapStudy:
+    return as_swap_study(load_study(name))

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.extras import require_extra
-from circuit_claims.files import SUITE, explained, slug, suggest, write
-from circuit_claims.record.schema import read_record
+from circuit_claims.files import INSTALLED, SUITE, SUITE_TESTS, as_text, explained, slug, suggest, write
+from circuit_claims.record.reading import read_record
 from circuit_claims.spec.options import OPTIONS
 from circuit_claims.spec.subject import Subject, load_subject, locate, shareable
-from circuit_claims.swap.study import load_study
+from circuit_claims.swap.study import load_swap_study
 from circuit_claims.tools.training.settings import Settings
 from circuit_claims.views.words import printable
 
@@ -19,17 +19,17 @@ from circuit_claims.views.words import printable
 def verify(arguments: Namespace) -> int:
     import pytest
 
-    tests = SUITE / "tests_gpu"
     # No argument is a bare path, which xdist would insist on copying to other machines.
-    words = ["--claims-suite", "--noconftest", f"--config-file={tests / 'verify.ini'}", f"--rootdir={tests}"]
-    words.append(f"--confcutdir={tests}")
+    words = ["--claims-suite", "--noconftest", f"--config-file={SUITE_TESTS / 'verify.ini'}"]
+    words += [f"--rootdir={SUITE_TESTS}", f"--confcutdir={SUITE_TESTS}"]
+    if not any(word.endswith("no:xdist") for word in arguments.rest):
+        words.append("--dist=loadgroup")  # a subject's tests go to one worker, so that it loads once
     for name in OPTIONS:
         value = getattr(arguments, name.replace("-", "_"))
         for each in filter(None, value if isinstance(value, list) else [value]):
             words.append(f"--claims-{name}" + ("" if each is True else f"={each}"))
-    with (
-        pytest.MonkeyPatch.context() as patch
-    ):  # the suite may be in site-packages, which is not ours to write
+    # The suite may be in site-packages, which is not ours to write.
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sys.dont_write_bytecode", True)
         patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
         return pytest.main([*words, *arguments.rest])
@@ -57,7 +57,7 @@ def discover(arguments: Namespace) -> None:
     from circuit_claims.record.store import reserve
     from circuit_claims.tools.subject_file import write_subject
 
-    study, out = load_study(arguments.study), arguments.out
+    study, out = load_swap_study(arguments.study), arguments.out
     if out.exists() or out.suffix != ".toml":
         raise ClaimsError(f"--out: name a .toml file that does not exist yet, not {out}")
     source = _subject(arguments)
@@ -66,7 +66,14 @@ def discover(arguments: Namespace) -> None:
     from circuit_claims.swap import discover as search
     from circuit_claims.tools.neuronpedia import read_supernodes
 
-    subject = Subject(name=out.stem, model=source.model, transcoders=source.transcoders, dtype=source.dtype)
+    subject = Subject(
+        name=as_text(out.stem),
+        model=source.model,
+        transcoders=source.transcoders,
+        dtype=source.dtype,
+        k=source.k,
+        bos=source.bos,
+    )
     engine = FastEngine(subject, arguments.device)
     if arguments.from_graph:
         picked = read_supernodes(arguments.from_graph, study.groups, engine.dictionary)
@@ -117,11 +124,11 @@ def train(arguments: Namespace) -> None:
 
 def graph(arguments: Namespace) -> None:
     require_extra("circuit-tracer", "`graph`")
-    study = load_study(arguments.study)
+    study = load_swap_study(arguments.study)
     member = arguments.member or study.headline or next(iter(study.members))
     if member not in study.members:
         raise ClaimsError(f"--member: {member!r} is not in the study: {suggest(member, study.members)}")
-    subject = _subject(arguments).for_study(study)
+    subject = _subject(arguments).for_study(study.name)
     from circuit_claims.engine.reference import ReferenceEngine
     from circuit_claims.swap.graph import attribute
     from circuit_claims.tools.graph_files import export
@@ -134,14 +141,16 @@ def graph(arguments: Namespace) -> None:
 
 def report(arguments: Namespace) -> None:
     from circuit_claims.views import report as page
+    from circuit_claims.views.figures import draw
 
     record, path = read_record(arguments.record), arguments.record
-    out = arguments.out or (path if path.is_dir() else path.parent) / (
-        "report.html" if path.is_dir() or path.stem == "record" else f"{slug(path.stem)}.html"
+    file = path / "record.json" if path.is_dir() else path
+    out = arguments.out or file.with_name(
+        "report.html" if file.stem == "record" else f"{slug(file.stem)}.html"
     )
     if out.suffix not in (".html", ".htm"):
         raise ClaimsError(f"--out: name an .html file, not {out}")
-    figures = page.draw(record)
+    figures = draw(record)
     write(out, page.render(record, figures))
     for name, svg in page.svg_files(record, figures) if arguments.svg else ():
         write(arguments.svg / name, svg)
@@ -149,12 +158,15 @@ def report(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> int:
-    from circuit_claims.views.compare import compare
+    from circuit_claims.record import comparison, verdicts
+    from circuit_claims.views.compare import describe
 
-    paths = [arguments.record, *arguments.others]
-    lines, flipped = compare([read_record(path) for path in paths], [str(path) for path in paths])
-    print("\n".join(lines))
-    return int(flipped)
+    first, codes = read_record(arguments.record), set()
+    for path in arguments.others:
+        compared = comparison.compare(first, read_record(path), arguments.strict)
+        print("\n".join(describe(compared, str(arguments.record), str(path))))
+        codes.add(compared.exit_code)
+    return verdicts.DIFFERS if verdicts.DIFFERS in codes else max(codes)
 
 
 def cite(arguments: Namespace) -> None:
@@ -167,7 +179,7 @@ def accept(arguments: Namespace) -> None:
     from circuit_claims.tools.subject_file import accept
 
     subject, path = load_subject(arguments.subject)
-    if SUITE.name == "_suite" and path.is_relative_to(SUITE):
+    if INSTALLED and path.is_relative_to(SUITE):
         raise ClaimsError("an installed subject is read-only: copy its file, and pass the copy")
     changes = accept(read_record(arguments.record), subject, path)
     print("\n".join(map(printable, changes)) or "The file already agrees with the record.")

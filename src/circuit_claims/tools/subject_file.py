@@ -8,8 +8,9 @@ import tomlkit
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import explained, read_text, write
-from circuit_claims.record.schema import Case, Record
-from circuit_claims.spec.subject import Subject
+from circuit_claims.record.schema import Case, Claim, Record
+from circuit_claims.record.verdicts import VERDICTS, listed_as
+from circuit_claims.spec.subject import Listing, Subject
 
 
 def write_subject(subject: Subject, path: Path) -> None:
@@ -22,10 +23,10 @@ def write_subject(subject: Subject, path: Path) -> None:
     write(path, tomlkit.dumps(subject.located(relative).model_dump(mode="json", exclude_defaults=True)))
 
 
-def _listing(case: Case) -> tuple[str, str] | None:
+def _listing(case: Case, label: str) -> Listing | None:
     if case.holds is False:
-        return "refuted", case.observed or "refuted"
-    return ("untestable", case.why or "not tested") if case.holds is None else None
+        return Listing("refuted", label, case.observed or "refuted")
+    return Listing("untestable", label, case.why or "not tested") if case.holds is None else None
 
 
 def accept(record: Record, subject: Subject, path: Path) -> list[str]:
@@ -37,18 +38,30 @@ def accept(record: Record, subject: Subject, path: Path) -> list[str]:
         document: Any = tomlkit.parse(read_text(path))
     changes = []
     for run in runs:
-        if dict(run.resolved_subject.supernodes) != dict(subject.for_study(run.resolved_study).supernodes):
+        if dict(run.resolved_subject.supernodes) != dict(subject.for_study(run.study).supernodes):
             raise ClaimsError(f"{path}: supernodes: they differ from the record's: run `verify` again")
-        findings = [claim for claim in run.claims if claim.origin != "setup"]  # a broken set-up needs mending
-        for label, case in ((f"{claim.id}[{c.id}]", c) for claim in findings for c in claim.cases):
-            was, now = subject.known(run.study, label), _listing(case)
-            if not case.ran or "absent" in case.marks or (was and was[0]) in ("unstable", now and now[0]):
-                continue
-            if was:
-                del document[was[0]][run.study][label]
-            if now:
-                tables = document.setdefault(now[0], tomlkit.table(is_super_table=True))
-                tables.setdefault(run.study, tomlkit.table())[label] = now[1]
-            changes.append(f"{run.study}: {label}: {now[0] if now else 'holds'}")
+        for claim in run.claims:
+            if claim.origin != "setup":  # a broken set-up needs mending, not listing
+                changes += _accept_claim(document, subject, run.study, claim)
     write(path, tomlkit.dumps(document))
+    return changes
+
+
+def _accept_claim(document: Any, subject: Subject, study: str, claim: Claim) -> list[str]:
+    changes = []
+    for case in claim.cases:
+        label = f"{claim.id}[{case.id}]"
+        was, now = subject.known(study, claim.id, case.id), _listing(case, label)
+        if listed_as(case.model_copy(update={"known": was and was.kind})) == VERDICTS[case.holds]:
+            continue
+        if was and was.label != label:
+            raise ClaimsError(
+                f"{was.kind}: {was.label!r} lists a whole claim, and {label} differs: delete that line first"
+            )
+        if was:
+            del document[was.kind][study][label]
+        if now:
+            tables = document.setdefault(now.kind, tomlkit.table(is_super_table=True))
+            tables.setdefault(study, tomlkit.table())[label] = now.reason
+        changes.append(f"{study}: {label}: {now.kind if now else 'holds'}")
     return changes

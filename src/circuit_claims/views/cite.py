@@ -1,10 +1,19 @@
 """A record as one accurate sentence for each run, and as BibTeX."""
 
-from typing import Any
-
-from circuit_claims.record.schema import Provenance, Record, Run
+from circuit_claims.record.schema import Origin, Provenance, Record, Run
 from circuit_claims.views import words
 
+_CLAIMS: dict[Origin, str] = {
+    "source": "the study's claims",
+    "control": "the added controls",
+    "user": "the user's claims",
+    "setup": "the set-up checks",
+}
+_PARITY = {
+    "holds": "which matched circuit-tracer on these weights",
+    "refuted": "which DID NOT match circuit-tracer on these weights",
+    "not-tested": "not compared with circuit-tracer on these weights",
+}
 _TEX = {c: "\\" + c for c in "&%$#_"} | {
     "\\": r"\textbackslash{}",
     "{": r"\textbraceleft{}",
@@ -20,19 +29,16 @@ _TEX = {c: "\\" + c for c in "&%$#_"} | {
 
 def _how(run: Run) -> str:
     p = run.provenance
-    source: dict[str, Any] = p.replay_of or {}
+    source = p.replay_of or {}
     if run.replayed:
         origin = f"record sha256:{str(source['digest'])[:16]}" if "digest" in source else "published figures"
         return f"replayed from {origin}, with no model run"
     if not p.engine:
         return "with nothing measured"
     parity = run.claim("engine-parity")
-    if p.engine == "circuit-tracer":
-        checked = ""
-    elif parity and parity.verdict != "not-tested":
-        checked = f" ({'which matched' if parity.verdict == 'holds' else 'which DID NOT match'} circuit-tracer on these weights)"
-    else:
-        checked = " (not compared with circuit-tracer on these weights)"
+    checked = (
+        "" if p.engine == "circuit-tracer" else f" ({_PARITY[parity.verdict if parity else 'not-tested']})"
+    )
     return f"measured on {_model(p)} in {p.dtype} on {p.device} with the {p.engine} engine{checked}"
 
 
@@ -41,51 +47,40 @@ def _model(provenance: Provenance) -> str:
     return "@".join(filter(None, [str(model.get("name")), str(model.get("revision") or "")[:12]]))
 
 
-def _findings(run: Run) -> str:
-    parts = []
-    names = {
-        "post": "the study's claims",
-        "ours": "the added controls",
-        "user": "the user's claims",
-        "setup": "set-up checks",
-    }
-    for origin, name in names.items():
-        claims = [claim for claim in run.claims if claim.origin == origin]
-        held = [claim for claim in claims if claim.verdict == "holds"]
-        if not claims or (origin == "setup" and len(held) == len(claims)):
-            continue
-        refuted = [
-            f"{c.id} {words.tally(c).split()[1].rstrip(',')}" for c in claims if c.verdict == "refuted"
-        ]
-        untested = [claim.id for claim in claims if claim.verdict == "not-tested"]
-        for claim in (claim for claim in claims if claim.verdict != "not-tested"):
-            if count := sum(case.holds is None for case in claim.cases):
-                untested.append(f"{count} of {len(claim.cases)} cases of {claim.id}")
-        lists = [
-            f"{label}: {', '.join(ids)}"
-            for label, ids in (("refuted", refuted), ("not tested", untested))
-            if ids
-        ]
-        parts.append(
-            f"{len(held)} of {len(claims)} of {name} held" + (f" ({'; '.join(lists)})" if lists else "")
-        )
-    return ", and ".join(parts)
+def _findings(run: Run, origin: Origin) -> str | None:
+    """How many claims were tested and held, then each one that did not simply hold."""
+    claims = [claim for claim in run.claims if claim.origin == origin]
+    tested = [claim for claim in claims if claim.verdict != "not-tested"]
+    held = [claim for claim in tested if claim.verdict == "holds"]
+    qualified = [claim for claim in claims if claim.verdict == "refuted" or words.qualifiers(claim, run)]
+    if not claims or (origin == "setup" and len(held) == len(claims) and not qualified):
+        return None
+    notes = [f"{claim.id} {'' if claim in held else 'was '}{words.tally(claim, run)}" for claim in qualified]
+    if untested := [claim.id for claim in claims if claim not in tested and claim not in qualified]:
+        notes.append(f"not tested: {', '.join(untested)}")
+    counts = f"{len(held)} of {len(claims)} of {_CLAIMS[origin]} held"
+    if len(tested) < len(claims):
+        were = "was" if len(tested) == 1 else "were"
+        counts = f"{len(tested)} of {len(claims)} of {_CLAIMS[origin]} {were} tested and {len(held)} held"
+    return f"{counts} [{'; '.join(notes)}]" if notes else counts
 
 
-def sentence(record: Record, run: Run, digest: str) -> str:
-    source = run.resolved_study.source if any(claim.origin == "post" for claim in run.claims) else None
-    study = f"the {run.study} study" + (f" of {source}" if source else "")
+def sentence(record: Record, run: Run) -> str:
+    study = f"the {run.study} study" + (f" of {run.source}" if run.source else "")
     note = f" [{run.resolved_subject.note}]" if run.resolved_subject.note else ""
+    findings = ", and ".join(filter(None, (_findings(run, origin) for origin in _CLAIMS)))
+    left_out = f"; {words.left_out(run)}" if run.left_out else ""
+    version = run.provenance.versions.get("circuit-claims")
     status = "" if record.status == "complete" else f"; status: {record.status}"
     return words.printable(
-        f"For {study}, on the subject {run.subject}{note}, {_how(run)}, {_findings(run)} "
-        f"(circuit-claims {run.provenance.versions.get('circuit-claims')}, record sha256:{digest}{status})."
+        f"For {study}, on the subject {run.subject}{note}, {_how(run)}, {findings}{left_out} "
+        f"(circuit-claims {version}, record sha256:{record.digest()}{status})."
     )
 
 
 def citation(record: Record) -> str:
     digest = record.digest()
-    sentences = [sentence(record, run, digest) for run in record.runs]
+    sentences = [sentence(record, run) for run in record.runs]
     fields = {
         "author": "The circuit-claims authors",
         "title": "circuit-claims record: "

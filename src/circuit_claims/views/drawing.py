@@ -4,15 +4,16 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuit_claims.views.words import printable
 
-OWN, INJECTED, NEUTRAL, INK = "#9ecae9", "#fdbe85", "#e2e4e8", "#1d2330"
-STRONG_OWN, STRONG_INJECTED = "#2171b5", "#d95f02"
+PALE_BLUE, PALE_ORANGE, PALE_GREY, INK = "#9ecae9", "#fdbe85", "#e2e4e8", "#1d2330"
+BLUE, ORANGE = "#2171b5", "#d95f02"
 WIDTH = 6.4
 _STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, which is also much faster to write
@@ -29,9 +30,11 @@ _STYLE: Any = {
 
 
 class Drawing(NamedTuple):
+    """A matplotlib figure for the report. `name` goes into the name of its SVG file."""
+
     name: str
     caption: str
-    svg: str
+    figure: Figure
 
 
 @contextmanager
@@ -46,7 +49,7 @@ def style() -> Iterator[None]:
 
 def axes(
     height: float, left: float = 0.7, bottom: float = 0.45, top: float = 0.1, width: float = WIDTH
-) -> Any:
+) -> Axes:
     """Margins are in inches and fixed, since measuring them would take longer than all the drawing."""
     total = height + bottom + top
     figure = Figure(figsize=(width, total))
@@ -62,20 +65,22 @@ def margin_for(labels: Sequence[str]) -> float:
     return 0.25 + 0.068 * max(map(len, labels), default=0)
 
 
-def name_rows(ax: Any, labels: Sequence[str], **text: Any) -> None:
+def name_rows(ax: Axes, labels: Sequence[str], **text: Any) -> None:
     """Row i at y = i, from the top. Plain text costs a fraction of what ticks do."""
     ax.set(yticks=[], ylim=(len(labels) - 0.5, -0.5))
     for i, name in enumerate(labels):
         ax.text(-0.012, i, name, ha="right", va="center", transform=ax.get_yaxis_transform(), **text)
 
 
-def name_columns(ax: Any, labels: Sequence[str], **text: Any) -> None:
+def name_columns(ax: Axes, labels: Sequence[str], **text: Any) -> None:
     ax.set(xticks=[], xlim=(-0.5, len(labels) - 0.5))
     for i, name in enumerate(labels):
         ax.text(i, -0.012, name, ha="center", va="top", transform=ax.get_xaxis_transform(), **text)
 
 
-def heat(ax: Any, values: Any, texts: Sequence[Sequence[str]] = (), top: float | None = None) -> None:
+def heat(
+    ax: Axes, values: Sequence[Sequence[float]], texts: Sequence[Sequence[str]] = (), top: float | None = None
+) -> None:
     """Darker is more. `texts` are written in the cells."""
     edges = [[i - 0.5 for i in range(n + 1)] for n in (len(values[0]), len(values))]
     top = top or max(map(max, values)) or 1
@@ -84,18 +89,15 @@ def heat(ax: Any, values: Any, texts: Sequence[Sequence[str]] = (), top: float |
     for y, row in enumerate(texts):
         for x, text in enumerate(row):
             if text:
-                ax.text(
-                    x,
-                    y,
-                    text,
-                    ha="center",
-                    va="center",
-                    size=7,
-                    color="white" if values[y][x] > 0.55 * top else INK,
-                )
+                colour = "white" if values[y][x] > 0.55 * top else INK
+                ax.text(x, y, text, ha="center", va="center", size=7, color=colour)
 
 
-def finish(ax: Any, name: str, caption: str) -> Drawing:
+def finish(ax: Axes, name: str, caption: str) -> Drawing:
+    return Drawing(name, caption, cast(Figure, ax.figure))
+
+
+def svg(figure: Figure) -> str:
     buffer = io.StringIO()
-    ax.figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return Drawing(name, caption, buffer.getvalue())
+    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return buffer.getvalue()

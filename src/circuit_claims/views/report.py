@@ -3,44 +3,23 @@
 from base64 import b64encode
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from circuit_claims.errors import ClaimsError
 from circuit_claims.files import slug
 from circuit_claims.record.schema import Record, Run
-from circuit_claims.swap import control_figures, post_figures
-from circuit_claims.views import cite, compare, drawing, words
-from circuit_claims.views.drawing import Drawing
-
-
-class Figures(NamedTuple):
-    by_run: list[list[Drawing]]
-    by_study: dict[str, Drawing | None]
-
-
-def draw(record: Record) -> Figures:
-    try:
-        with drawing.style():
-            by_run = [[*post_figures.figures(run), *control_figures.figures(run)] for run in record.runs]
-            sweeps = {
-                name: control_figures.checkpoints(runs) for name, runs in words.by_study(record.runs).items()
-            }
-    except (LookupError, TypeError, ValueError) as error:
-        raise ClaimsError(
-            f"the record's parts do not fit together, so it cannot be drawn ({error!r})"
-        ) from None
-    return Figures(by_run, sweeps)
+from circuit_claims.views import cite, compare, words
+from circuit_claims.views.figures import Figures, Image, draw
 
 
 def svg_files(record: Record, figures: Figures) -> Iterator[tuple[str, str]]:
     """A safe file name for each figure, and its text."""
-    for run, drawings in zip(record.runs, figures.by_run, strict=True):
-        yield from ((f"{slug(run.study)}-{slug(run.subject)}-{each.name}.svg", each.svg) for each in drawings)
-    yield from (
-        (f"{slug(study)}-{each.name}.svg", each.svg) for study, each in figures.by_study.items() if each
-    )
+    for run, drawn in zip(record.runs, figures.by_run, strict=True):
+        for image in drawn:
+            if isinstance(image, Image):
+                yield f"{slug(run.study)}-{slug(run.subject)}-{slug(image.name)}.svg", image.svg
+    for study, image in figures.by_study.items():
+        yield f"{slug(study)}-{image.name}.svg", image.svg
 
 
 def neuronpedia(run: Run, layer: int, feature: int) -> str | None:
@@ -59,9 +38,9 @@ def render(record: Record, figures: Figures | None = None) -> str:
     )
     # As an image, an SVG can neither run a script nor clash with another's ids.
     templates.filters["image"] = lambda svg: "data:image/svg+xml;base64," + b64encode(svg.encode()).decode()
+    templates.tests["image"] = lambda figure: isinstance(figure, Image)
     return templates.get_template("report.html").render(
         record=record,
-        digest=record.digest(),
         figures=figures or draw(record),
         number={id(run): i for i, run in enumerate(record.runs)},
         id=id,

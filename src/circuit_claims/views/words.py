@@ -1,22 +1,25 @@
 """The phrases that every view uses, so that no two can disagree."""
 
-from collections import Counter
 from collections.abc import Iterable
 
-from circuit_claims.record.schema import Case, Claim, Origin, Run
+from circuit_claims.record.schema import Case, Claim, Mark, Origin, Run, Verdict
+from circuit_claims.record.verdicts import VERDICTS
 
 ORIGINS: dict[Origin, str] = {
-    "post": "The study's claims",
-    "ours": "Our controls (not the post's)",
+    "source": "The study's claims",
+    "control": "Our controls (not the source's)",
     "user": "Your claims",
     "setup": "Checks of the set-up",
 }
-OUTCOMES = {True: "holds", False: "refuted", None: "not tested"}
-MARKS = {
-    "implied": "the edit is zero there, so this follows from `selective`",
-    "confounded": "negation alone already gives the injected answer",
+MARKS: dict[Mark, str] = {
+    "implied": "it could not have come out otherwise, as when the edit is zero there",
+    "confounded": "something other than the tested edit gives the same answer",
     "seen": "the features were chosen while looking at this member",
+    "close": "one step of rounding in the model's dtype could give the other outcome",
+    "no-edit": "an edit changed nothing, as when a feature that is zero is scaled",
+    "untrusted": "the doubt about it keeps its whole claim from holding",
 }
+"""What the marks that qualify a case mean."""
 
 
 def printable(text: str) -> str:
@@ -24,28 +27,70 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def tally(claim: Claim | None) -> str:
-    """A table's cell: `holds 12/12`, `refuted 10/12`, `holds 11/11, 1 not tested` or `not tested`."""
+def said(verdict: Verdict | None) -> str:
+    return verdict.replace("-", " ") if verdict else "missing"
+
+
+def outcome(case: Case) -> str:
+    return said(VERDICTS[case.holds])
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def count(claim: Claim) -> str:
+    """`holds: 12 of 12`, `refuted: 10 of 12 hold` or `not tested`."""
+    tested = [case.holds for case in claim.cases if case.holds is not None]
+    if claim.verdict == "not-tested":
+        return "not tested"
+    return f"{claim.verdict}: {sum(tested)} of {len(tested)}{' hold' if claim.verdict == 'refuted' else ''}"
+
+
+def qualifiers(claim: Claim, run: Run) -> list[str]:
+    """All that a reader must know beside the verdict."""
+    changed = [f"the rule changed: it was stored as {said(claim.was)}"] if claim.was else []
+    unrun = sum(not case.ran for case in claim.cases)
+    if claim.verdict == "not-tested":
+        if not any(case.holds for case in claim.cases):
+            return changed
+        doubtful = sum(case.ran and (case.holds is None or bool(case.untested)) for case in claim.cases)
+        return [f"{unrun or doubtful} of {len(claim.cases)} {'not run' if unrun else 'in doubt'}", *changed]
+    tested = [case for case in claim.cases if case.holds is not None]
+    found = []
+    if len(tested) < len(claim.cases):
+        found.append(f"{len(claim.cases) - len(tested)} not tested")
+    if parts := sum(len(case.untested) for case in tested):
+        found.append(f"{counted(parts, 'part')} not tested")
+    for mark in ("confounded", "implied", "seen", "no-edit"):
+        if marked := sum(mark in case.marks for case in tested):
+            found.append(
+                f"{marked} with an edit that changed nothing" if mark == "no-edit" else f"{marked} {mark}"
+            )
+    close = [case.holds for case in tested if "close" in case.marks]
+    sides = [(close.count(False), "miss", "misses"), (close.count(True), "pass", "passes")]
+    if close:
+        which = " and ".join(counted(*side) for side in sides if side[0])
+        found.append(f"{which} within one {run.resolved_subject.dtype} step of the other outcome")
+    return found + changed
+
+
+def tally(claim: Claim | None, run: Run) -> str:
+    """A verdict with its count, and with what qualifies it."""
     if claim is None:
         return "-"
-    counts = Counter(case.holds for case in claim.cases)
-    tested, unrun = counts[True] + counts[False], sum(not case.ran for case in claim.cases)
-    if claim.verdict == "not-tested":
-        return f"not tested ({unrun} of {len(claim.cases)} not run)" if tested else "not tested"
-    parts = [f"{claim.verdict} {counts[True]}/{tested}"]
-    parts += [f"{counts[None]} not tested"] if counts[None] else []
-    marks = Counter(mark for case in claim.cases for mark in case.marks if mark in ("implied", "confounded"))
-    return ", ".join(parts + [f"{count} {mark}" for mark, count in marks.items()])
+    qualified = ", ".join(qualifiers(claim, run))
+    return f"{count(claim)} ({qualified})" if qualified else count(claim)
+
+
+def left_out(run: Run) -> str:
+    return f"the study leaves out {len(run.left_out)} of its finding's claims: {', '.join(run.left_out)}"
 
 
 def evidence(run: Run) -> str:
     if run.replayed:
         return "replayed"
-    return "measured" if run.measurements or run.derived else "not tested"
-
-
-def outcome(case: Case) -> str:
-    return OUTCOMES[case.holds]
+    return "measured" if run.measurements or run.derived else "nothing measured"
 
 
 def by_study(runs: Iterable[Run]) -> dict[str, list[Run]]:
@@ -59,10 +104,3 @@ def sections(runs: list[Run]) -> dict[Origin, list[str]]:
     """The ids of all the claims in these runs, by origin."""
     ids = {origin: [c.id for run in runs for c in run.claims if c.origin == origin] for origin in ORIGINS}
     return {origin: list(dict.fromkeys(found)) for origin, found in ids.items() if found}
-
-
-def base_of(run: Run, runs: Iterable[Run]) -> Run | None:
-    """For a run under `--model`, the run of the same study on the subject's own model."""
-    base = run.resolved_subject.base
-    alike = (r for r in runs if r.study == run.study and run.subject.startswith(f"{r.subject}+"))
-    return next((r for r in alike if r.resolved_subject.model == base), None)

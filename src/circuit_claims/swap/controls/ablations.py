@@ -1,71 +1,85 @@
 """The swap with one thing changed: the doses, a feature, the donor, or the attention mode."""
 
-from collections.abc import Mapping
-from itertools import pairwise
+from itertools import pairwise, product
 
-from circuit_claims.lab.lab import Batch, Lab
-from circuit_claims.lab.outcome import Outcome, Result, every, exceeds
-from circuit_claims.spec.request import Request
-from circuit_claims.swap.protocol import Edits
-from circuit_claims.swap.trial import Side, known_margin
-
-
-def doses(lab: Lab) -> tuple[list[float], list[float]]:
-    """Scales of the own supernode, where 1 is no edit; and of the other, where 0 is no edit."""
-    negate, inject = lab.study.scales.negate, lab.study.scales.inject
-    return [1.0, 0.0, negate / 2, negate, negate * 2], [0.0, inject / 2, inject, inject * 1.5, inject * 2]
+from circuit_claims.lab.lab import Lab, Results
+from circuit_claims.lab.outcome import Outcome, every
+from circuit_claims.lab.result import Result
+from circuit_claims.spec.request import Feature, Request
+from circuit_claims.swap.experiment import Edits, Experiment, experiment, label
+from circuit_claims.swap.rules import favours
+from circuit_claims.swap.study import Scales
+from circuit_claims.swap.trial import Side
 
 
-def _batch(lab: Lab) -> Batch:
-    def build() -> list[Request]:
-        p, requests = lab.protocol, []
-        negations, injections = doses(lab)
-        for member, other in lab.study.pairs:
-            own = lab.study.members[member]
-            edits: dict[str, Edits] = {}
-            for negate in negations:
-                for inject in injections:
-                    injection = p.injection(other, inject) if inject else ()
-                    edits[f"dose:{other}:{negate:g}:{inject:g}"] = p.negation(own, negate) + injection
-            for gone in lab.supernode(own) + lab.supernode(other):
-                mine, theirs = ([f for f in lab.supernode(group) if f != gone] for group in (own, other))
-                label = f"without:{other}:{gone[0]}/{gone[1]}"
-                edits[label] = p.negation(own, of=mine) + p.injection(other, of=theirs)
-            for donor in lab.study.groups[other].members:
-                edits[f"donor:{other}:{donor}"] = p.negation(own) + p.injection(other, donor=donor)
-            requests += [p.request(member, label, each, other) for label, each in edits.items()]
-            requests.append(p.request(member, f"free:{other}", p.swap(own, other), other, attention="free"))
-        return requests
-
-    return lab.batch("ablations", build)
+def _negations(scales: Scales) -> list[float]:
+    """Scales of the own supernode, where 1 is no edit."""
+    return [1.0, 0.0, scales.negate / 2, scales.negate, scales.negate * 2]
 
 
-def rises_with_dose(lab: Lab, member: str, other: Side) -> Outcome:
-    negations, injections = doses(lab)
-    grid = [[_batch(lab)[member, f"dose:{other.name}:{n:g}:{i:g}"] for i in injections] for n in negations]
-    margins = [
-        known_margin(result, other.answer) for result in grid[negations.index(lab.study.scales.negate)][:3]
-    ]
-    steps = [exceeds(after, before, "") for before, after in pairwise(margins)]
-    rule = f"the margin of {other.answer} rises from no injection to half the dose, and again to the whole"
-    return every(steps, ["half", "whole"], rule).showing(
-        negate=negations,
-        inject=injections,
-        swapped=[[result.predicts(other.answer).holds for result in row] for row in grid],
+def _injections(scales: Scales) -> list[float]:
+    """Scales of the other supernode, where 0 is no edit."""
+    return [0.0, scales.inject / 2, scales.inject, scales.inject * 1.5, scales.inject * 2]
+
+
+def _swapped_features(method: Experiment, member: str, other: str) -> dict[str, Feature]:
+    features = method.subject.supernode(method.study.members[member]) + method.subject.supernode(other)
+    return {f"{layer}/{index}": (layer, index) for layer, index in features}
+
+
+def _requests(method: Experiment, member: str, other: str) -> list[Request]:
+    study, own = method.study, method.study.members[member]
+    edits: dict[str, Edits] = {}
+    for negate, inject in product(_negations(study.scales), _injections(study.scales)):
+        injection = method.injection(other, inject) if inject else ()
+        edits[label("dose", other, negate, inject)] = method.negation(own, negate) + injection
+    for name, gone in _swapped_features(method, member, other).items():
+        mine, theirs = ([f for f in method.subject.supernode(group) if f != gone] for group in (own, other))
+        edits[label("without", other, name)] = method.negation(own, of=mine) + method.injection(
+            other, of=theirs
+        )
+    for donor in study.groups[other].members:
+        edits[label("donor", other, donor)] = method.negation(own) + method.injection(other, donor=donor)
+    free = method.request(member, label("free", other), method.swap(own, other), other, attention="free")
+    return [*(method.request(member, name, each, other) for name, each in edits.items()), free]
+
+
+def _results(lab: Lab) -> Results:
+    method = experiment(lab)
+    return lab.batch(
+        "ablations", lambda: [r for pair in method.study.pairs for r in _requests(method, *pair)]
     )
 
 
+def rises_with_dose(lab: Lab, member: str, other: Side) -> Outcome:
+    def at(negate: float, inject: float) -> Result:
+        return _results(lab)[member, label("dose", other.name, negate, inject)]
+
+    scales = experiment(lab).study.scales
+    negations, injections = _negations(scales), _injections(scales)
+    doses = [at(scales.negate, inject) for inject in injections[:3]]
+    steps = [favours(more, less, other.answer, "") for less, more in pairwise(doses)]
+    rule = f"the margin of {other.answer} rises from no injection to half the dose, and again to the whole"
+    swapped = [
+        [at(negate, inject).predicts(other.answer).holds for inject in injections] for negate in negations
+    ]
+    return every(steps, ["half", "whole"], rule).showing(negate=negations, inject=injections, swapped=swapped)
+
+
 def inject_alone(lab: Lab, member: str, other: Side) -> Result:
-    return _batch(lab)[member, f"dose:{other.name}:1:{lab.study.scales.inject:g}"]
+    return _results(lab)[member, label("dose", other.name, 1.0, experiment(lab).study.scales.inject)]
 
 
-def leave_one_out(lab: Lab, member: str, other: Side) -> Mapping[str, Result]:
-    return _batch(lab).under(member, f"without:{other.name}:")
+def leave_one_out(lab: Lab, member: str, other: Side) -> dict[str, Result]:
+    """By the feature that is left out."""
+    names = _swapped_features(experiment(lab), member, other.name)
+    return {name: _results(lab)[member, label("without", other.name, name)] for name in names}
 
 
-def every_donor(lab: Lab, member: str, other: Side) -> Mapping[str, Result]:
-    return _batch(lab).under(member, f"donor:{other.name}:")
+def every_donor(lab: Lab, member: str, other: Side) -> dict[str, Result]:
+    donors = experiment(lab).study.groups[other.name].members
+    return {donor: _results(lab)[member, label("donor", other.name, donor)] for donor in donors}
 
 
 def free_attention(lab: Lab, member: str, other: Side) -> Result:
-    return _batch(lab)[member, f"free:{other.name}"]
+    return _results(lab)[member, label("free", other.name)]

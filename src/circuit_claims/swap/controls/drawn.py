@@ -4,7 +4,8 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from itertools import count, takewhile
+from typing import TYPE_CHECKING, NamedTuple
 
 from hypothesis import HealthCheck, find, settings
 from hypothesis import strategies as st
@@ -12,30 +13,36 @@ from hypothesis.errors import NoSuchExample
 
 from circuit_claims.errors import NotTested
 from circuit_claims.lab.lab import Lab
-from circuit_claims.lab.outcome import Outcome, Result, every
+from circuit_claims.lab.outcome import Outcome, every
+from circuit_claims.lab.result import Result
+from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request
-from circuit_claims.swap.protocol import SEED
-from circuit_claims.swap.trial import selective
+from circuit_claims.swap.experiment import experiment, label
+from circuit_claims.swap.rules import selective
 
 if TYPE_CHECKING:
     from circuit_claims.engine.fast import FastEngine
 
 PROMPTS = 60
-Drawn = tuple[str, str]
-"""A member and its prompt."""
+
+
+class Drawn(NamedTuple):
+    member: str
+    prompt: str
 
 
 def _search(lab: Lab, condition: Callable[[Drawn], bool]) -> Drawn | None:
     """Seeded, so that two searches meet the same prompts in the same order."""
-    variation = lab.study.variation
+    study = experiment(lab).study
+    variation = study.variation
     assert variation
 
     def build(examples: list[str], link: str, separator: str, member: str) -> Drawn:
         opening = "".join(f"{example}{link}{variation.examples[example]}{separator}" for example in examples)
-        return member, f"{opening}{member}{link.rstrip(' ')}"
+        return Drawn(member, f"{opening}{member}{link.rstrip(' ')}")
 
     examples = st.lists(st.sampled_from(list(variation.examples)), min_size=1, max_size=3, unique=True)
-    parts = map(st.sampled_from, (variation.links, variation.separators, list(lab.study.members)))
+    parts = map(st.sampled_from, (variation.links, variation.separators, list(study.members)))
     limits = settings(
         max_examples=PROMPTS,
         database=None,
@@ -50,41 +57,51 @@ def _search(lab: Lab, condition: Callable[[Drawn], bool]) -> Drawn | None:
     return None
 
 
-def _request(lab: Lab, drawn: Drawn, label: str) -> Request:
-    watch = lab.protocol.watch(*lab.study.groups)
-    return lab.protocol.request(drawn[0], f"drawn:{label}", (), prompt=drawn[1], watch=watch)
+def _request(lab: Lab, drawn: Drawn, name: str | int) -> Request:
+    method = experiment(lab)
+    watch = method.watch(method.study.groups)
+    return method.request(drawn.member, label("drawn", name), (), prompt=drawn.prompt, watch=watch)
 
 
-def _judge(lab: Lab, result: Result) -> list[Outcome]:
-    own = lab.study.members[result.measurement.member or ""]
-    return [selective(lab, result, group) for group in lab.study.groups if group != own]
+def _judge(lab: Lab, member: str, result: Result) -> list[Outcome]:
+    return [selective(lab, result, group) for group in experiment(lab).study.others(member)]
+
+
+def _requests(lab: Lab, engine: "FastEngine") -> list[Request]:
+    drawn: dict[Drawn, None] = {}
+    _search(lab, lambda each: bool(drawn.setdefault(each)))  # only collects, so that they run as one batch
+    requests = [_request(lab, each, i) for i, each in enumerate(drawn)]
+    known = dict(zip(drawn, engine.watched(requests), strict=True))
+
+    @cache
+    def breaks(each: Drawn) -> bool:
+        request = _request(lab, each, "probe")
+        activations = known.get(each) or engine.watched([request])[0]
+        unread = request.answered(
+            activations=activations, prediction="", lead=None, top_tokens=(), answers={}, margins={}
+        )
+        return not all(_judge(lab, each.member, Result(unread)))
+
+    smallest = _search(lab, breaks) if any(map(breaks, drawn)) else None
+    return requests + ([_request(lab, smallest, "shrunk")] if smallest else [])
 
 
 def stays_selective(lab: Lab) -> Outcome:
-    def build(engine: "FastEngine") -> list[Request]:
-        drawn: dict[Drawn, None] = {}
-        _search(
-            lab, lambda each: bool(drawn.setdefault(each))
-        )  # only collects, so that they run as one batch
-        requests = [_request(lab, each, str(i)) for i, each in enumerate(drawn)]
-        known = dict(zip(drawn, engine.watched(requests), strict=True))
+    members = experiment(lab).study.members
+    results = lab.generated("drawn prompts", lambda engine: _requests(lab, engine))
 
-        @cache
-        def breaks(each: Drawn) -> bool:
-            request = _request(lab, each, "")
-            activations = known.get(each) or engine.watched([request])[0]
-            unread: Any = {"prediction": "", "lead": None, "top_tokens": (), "answers": {}, "margins": {}}
-            return not all(_judge(lab, Result(request.answered(activations=activations, **unread))))
+    def named(name: str | int) -> list[tuple[str, Result]]:
+        return [
+            (member, result) for member in members if (result := results.get(member, label("drawn", name)))
+        ]
 
-        smallest = _search(lab, breaks) if any(map(breaks, drawn)) else None
-        return requests + ([_request(lab, smallest, "shrunk")] if smallest else [])
-
-    batch = lab.generated("drawn:", build)
-    results = [item for member in lab.study.members for item in batch.under(member, "drawn:").items()]
-    results.sort(key=lambda item: item[0] != "shrunk")
-    if not any(r.strength(lab.study.members[r.measurement.member or ""]) for _, r in results):
+    shrunk = named("shrunk")
+    drawn = shrunk + [each for found in takewhile(bool, map(named, count())) for each in found]
+    if not any(result.strength(members[member]) for member, result in drawn):
         raise NotTested("no supernode fires on any drawn prompt")
-    labelled = [(repr(r.measurement.prompt), outcome) for _, r in results for outcome in _judge(lab, r)]
-    rule = "on every drawn prompt, the other groups' supernodes stay off"
-    shrunk = results[0][1].measurement.prompt if results[0][0] == "shrunk" else None
-    return every([o for _, o in labelled], [label for label, _ in labelled], rule).showing(shrunk=shrunk)
+    outcomes, prompts = [], []
+    for member, result in drawn:
+        outcomes += (judged := _judge(lab, member, result))
+        prompts += [repr(result.measurement.prompt)] * len(judged)
+    outcome = every(outcomes, prompts, "on every drawn prompt, the other groups' supernodes stay off")
+    return outcome.showing(shrunk=next((result.measurement.prompt for _, result in shrunk), None))

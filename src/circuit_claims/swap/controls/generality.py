@@ -1,95 +1,106 @@
 """The swap away from the post's prompts: other members, other templates, and other questions."""
 
-from contextlib import suppress
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
-from circuit_claims.errors import NotTested
-from circuit_claims.lab.lab import Batch, Lab
-from circuit_claims.lab.outcome import Outcome, Result
+from circuit_claims.lab.lab import Lab, Results
+from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.result import Result
 from circuit_claims.spec.request import Request
-from circuit_claims.swap.protocol import Protocol
-from circuit_claims.swap.study import Study, fill
-from circuit_claims.swap.trial import Side, becomes
+from circuit_claims.swap.experiment import Experiment, experiment, label
+from circuit_claims.swap.rules import already_gives
+from circuit_claims.swap.study import fill
+from circuit_claims.swap.trial import Side
+
+if TYPE_CHECKING:
+    from circuit_claims.engine.reference import ReferenceEngine
 
 
-def held_out_pairs(study: Study) -> list[tuple[str, str]]:
-    return [
-        (m, other)
-        for own, g in study.groups.items()
-        for m in g.held_out
-        for other in study.groups
-        if other != own
-    ]
-
-
-def neighbour_pairs(study: Study) -> list[tuple[str, str]]:
-    return [(neighbour, name) for name, group in study.groups.items() for neighbour in group.neighbours]
-
-
-def _answers(study: Study, setting: str, group: str) -> tuple[str, ...]:
-    kind, _, name = setting.partition(":")
-    return study.attributes[name].answers[group] if kind == "attribute" else (study.groups[group].answer,)
-
-
-def _batch(lab: Lab) -> Batch:
+def _other_members(lab: Lab) -> Results:
     def build() -> list[Request]:
-        p, study, requests = lab.protocol, lab.study, []
-        for own, group in study.groups.items():
+        method, requests = experiment(lab), []
+        groups = method.study.groups
+        for own, group in groups.items():
             for member in group.held_out + group.neighbours:
-                requests.append(p.request(member, "clean", (), *study.groups, watch=p.watch(*study.groups)))
-            for member, other in held_out_pairs(study):
-                if member in group.held_out:
-                    requests.append(p.request(member, f"held-out-swap:{other}", p.swap(own, other), other))
-        # Another wording takes its donors in that wording. Another question takes the post's own injection,
-        # since features that are silent on that question would make it no edit at all.
-        settings = {
-            f"template:{n}": (t, Protocol(study.varied(template=t), lab.subject))
-            for n, t in study.templates.items()
-        }
-        settings |= {f"attribute:{name}": (a.template, p) for name, a in study.attributes.items()}
-        for setting, (template, protocol) in settings.items():
-            for member, other in study.pairs:
-                own = study.members[member]
-                options: dict[str, Any] = {
-                    "prompt": fill(template, member),
-                    "answers": _answers(study, setting, other),
-                }
-                for kind, edits in (("clean", ()), ("swap", protocol.swap(own, other))):
-                    requests.append(p.request(member, f"{setting}:{kind}:{other}", edits, **options))
+                requests.append(method.request(member, "clean", (), *groups, watch=method.watch(groups)))
+            requests += [
+                method.request(member, label("held-out-swap", other), method.swap(own, other), other)
+                for member in group.held_out
+                for other in groups
+                if other != own
+            ]
         return requests
 
-    return lab.batch("generality", build)
+    return lab.batch("other members", build)
 
 
 def clean(lab: Lab, member: str) -> Result:
-    return _batch(lab)[member, "clean"]
+    return _other_members(lab)[member, "clean"]
 
 
 def held_out_swap(lab: Lab, member: str, other: Side) -> Result:
-    return _batch(lab)[member, f"held-out-swap:{other.name}"]
+    return _other_members(lab)[member, label("held-out-swap", other.name)]
 
 
-def swaps_on(lab: Lab, setting: str) -> dict[str, Outcome]:
-    """Each swap under `template:NAME` or `attribute:NAME`, but for those whose target was there already."""
-    outcomes = {}
-    for member, other in lab.study.pairs:
-        before, after = (_batch(lab)[member, f"{setting}:{kind}:{other}"] for kind in ("clean", "swap"))
-        with suppress(NotTested):
-            outcomes[f"{member}-{other}"] = becomes(before, after, *_answers(lab.study, setting, other))
-    if not outcomes:
-        raise NotTested("every clean prompt already gives its target")
+def swaps_in_template(lab: Lab, name: str) -> dict[str, Outcome | None]:
+    """The donors are asked in the same wording."""
+    study = experiment(lab).study
+    reworded = Experiment(study.varied(template=study.templates[name]), lab.subject)
+    answers = {group: [each.answer] for group, each in study.groups.items()}
+    return _swaps(lab, label("template", name), reworded, study.templates[name], answers, study.answers)
+
+
+def swaps_of_attribute(lab: Lab, name: str) -> dict[str, Outcome | None]:
+    """With the post's own injection, since features that are silent on this question would make it no edit."""
+    attribute = experiment(lab).study.attributes[name]
+    among = [answer for answers in attribute.answers.values() for answer in answers]
+    return _swaps(
+        lab, label("attribute", name), experiment(lab), attribute.template, attribute.answers, among
+    )
+
+
+def _swaps(
+    lab: Lab,
+    setting: str,
+    method: Experiment,
+    template: str,
+    answers: Mapping[str, Sequence[str]],
+    among: Sequence[str],
+) -> dict[str, Outcome | None]:
+    """Whether each swap gives one of the injected group's answers. None where the clean prompt gives it already."""
+
+    def build() -> list[Request]:
+        return [
+            method.request(
+                member,
+                label(setting, kind, other),
+                edits,
+                prompt=fill(template, member),
+                answers=answers[other],
+            )
+            for member, other in method.study.pairs
+            for kind, edits in (("clean", ()), ("swap", method.swap(method.study.members[member], other)))
+        ]
+
+    results, outcomes = lab.batch(setting, build, among), {}
+    for member, other in method.study.pairs:
+        before, after = (results[member, label(setting, kind, other)] for kind in ("clean", "swap"))
+        already = already_gives(before, *answers[other])
+        outcomes[f"{member}-{other}"] = None if already else after.predicts(*answers[other])
     return outcomes
 
 
 def lies_on_the_path(lab: Lab) -> Outcome:
+    study = experiment(lab).study
+    member = study.headline or ""
+
     def trace() -> dict[str, Any]:
         from circuit_claims.swap.graph import attribute, summarise
 
-        engine: Any = lab.engine("circuit-tracer")
+        engine = cast("ReferenceEngine", lab.engine("circuit-tracer"))
         lab.need_every_layer(engine)
-        return summarise(attribute(engine, lab.study, member), engine, lab.study, member)
+        return summarise(attribute(engine, study, member), engine, study, member)
 
-    member = lab.study.headline or ""
     path = lab.derive("path", trace)
     share, fed = path["answer_from"]["supernode"], path["supernode_from_member"]
     rule = (

@@ -4,24 +4,33 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from circuit_claims.engine.fast import FastEngine
+from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Edit, Feature, Request, Steer
-from circuit_claims.swap.protocol import SEED, Edits, Protocol
+from circuit_claims.swap.experiment import Condition, Edits, Experiment, label
+
+
+class Change(NamedTuple):
+    """What an edit does in one layer: how many features it changes, and the vector that it adds."""
+
+    features: int
+    vector: np.ndarray
 
 
 class Matcher:
     """Knows every feature's clean activation, in the supernodes' layers, on each member and donor."""
 
-    def __init__(self, engine: FastEngine, protocol: Protocol) -> None:
-        self.protocol, study = protocol, protocol.study
-        names = list(dict.fromkeys([*study.members, *map(protocol.donor, study.groups)]))
-        self._taken = {f for group in study.groups for f in protocol.subject.supernode(group)}
+    def __init__(self, engine: FastEngine, method: Experiment) -> None:
+        self.method, study = method, method.study
+        names = list(dict.fromkeys([*study.members, *map(method.donor, study.groups)]))
+        self._taken = {f for group in study.groups for f in method.subject.supernode(group)}
         self._activations, self._directions, self._columns = {}, {}, {}
         self._row = {name: i for i, name in enumerate(names)}
-        layers = protocol.subject.layers
+        layers = method.subject.layers
         for layer, activations in engine.activations([*map(study.prompt, names)], layers) if layers else ():
             features = sorted(
                 {*activations.any(0).nonzero()[:, 0].tolist()} | {i for at, i in self._taken if at == layer}
@@ -39,17 +48,15 @@ class Matcher:
         )
         return written
 
-    def vectors(
-        self, group: str, member: str, source: str, scale: float
-    ) -> dict[int, tuple[int, np.ndarray]]:
-        """By layer: how many features an edit of the supernode changes, and the vector that it adds."""
+    def vectors(self, group: str, member: str, source: str, scale: float) -> dict[int, Change]:
+        """By layer, for an edit that sets the supernode to `scale` times its activations on `source`."""
         changed: dict[int, list[int]] = defaultdict(list)
-        for layer, feature in self.protocol.subject.supernode(group):
+        for layer, feature in self.method.subject.supernode(group):
             column = self._activations[layer][:, self._columns[layer][feature]]
             if scale * column[self._row[source]] != column[self._row[member]]:
                 changed[layer].append(feature)
         return {
-            layer: (
+            layer: Change(
                 len(features),
                 scale * self._written(layer, features, source) - self._written(layer, features, member),
             )
@@ -65,7 +72,7 @@ class Matcher:
 
     def draw(
         self,
-        sizes: dict[int, tuple[int, np.ndarray]],
+        sizes: dict[int, Change],
         member: str,
         source: str,
         rng: random.Random,
@@ -80,27 +87,26 @@ class Matcher:
             features = sorted(rng.sample(pool, count))
             target, current = (self._written(layer, features, name) for name in (source, member))
             # Solves |scale * target - current| = |vector|: the lower root negates, the upper injects.
-            a, b, c = (
-                float(target @ target),
-                float(target @ current),
-                float(current @ current - vector @ vector),
-            )
+            a, b = float(target @ target), float(target @ current)
+            c = float(current @ current - vector @ vector)
             if a == 0 or b * b < a * c:
                 return None
             scale = (b + math.copysign(math.sqrt(b * b - a * c), -1 if source == member else 1)) / a
-            donor = None if source == member else self.protocol.study.prompt(source)
+            donor = None if source == member else self.method.study.prompt(source)
             edits.append(
                 Edit(features=tuple((layer, f) for f in features), scale=round(scale, 3), donor=donor)
             )
         return tuple(edits)
 
     def random_requests(self, draws: int) -> list[Request]:
-        p, requests = self.protocol, []
-        for member, own in p.study.members.items():
-            negation = self.vectors(own, member, member, p.study.scales.negate)
-            for group in p.study.groups:
-                rng, donor = random.Random(f"{SEED}:{member}:{group}"), p.donor(group)
-                injection = {} if group == own else self.vectors(group, member, donor, p.study.scales.inject)
+        method, requests = self.method, []
+        for member, own in method.study.members.items():
+            negation = self.vectors(own, member, member, method.study.scales.negate)
+            for group in method.study.groups:
+                rng, donor = random.Random(f"{SEED}:{member}:{group}"), method.donor(group)
+                injection = (
+                    {} if group == own else self.vectors(group, member, donor, method.study.scales.inject)
+                )
                 drawn: list[Edits] = []
                 for _ in range(draws * 10):
                     first = self.draw(negation, member, member, rng, ())
@@ -110,27 +116,30 @@ class Matcher:
                         drawn.append(first + second)
                     if len(drawn) == draws:
                         break
-                kind = "negate" if group == own else "swap"
+                condition = Condition("negate" if group == own else "swap", group)
                 requests += [
-                    p.request(member, f"random-{kind}:{group}:{i}", e, group) for i, e in enumerate(drawn)
+                    method.request(member, condition.random_label(i), e, group) for i, e in enumerate(drawn)
                 ]
         return requests
 
     def mean_difference_requests(self) -> list[Request]:
         """The means are over discovery members, or where a study has none over the tested ones."""
-        p, requests = self.protocol, []
-        prompts = {n: tuple(map(p.study.prompt, g.discovery or g.members)) for n, g in p.study.groups.items()}
-        for member, other in p.study.pairs:
-            own = p.study.members[member]
+        method, requests = self.method, []
+        prompts = {
+            n: tuple(map(method.study.prompt, g.discovery or g.members))
+            for n, g in method.study.groups.items()
+        }
+        for member, other in method.study.pairs:
+            own = method.study.members[member]
             parts = [
-                self.vectors(own, member, member, p.study.scales.negate),
-                self.vectors(other, member, p.donor(other), p.study.scales.inject),
+                self.vectors(own, member, member, method.study.scales.negate),
+                self.vectors(other, member, method.donor(other), method.study.scales.inject),
             ]
             steers = []
             for layer in sorted({layer for part in parts for layer in part}):
-                norm = float(np.linalg.norm(sum(part[layer][1] for part in parts if layer in part)))
+                norm = float(np.linalg.norm(sum(part[layer].vector for part in parts if layer in part)))
                 steers.append(
                     Steer(layer=layer, toward=prompts[other], away=prompts[own], norm=round(norm, 3))
                 )
-            requests.append(p.request(member, f"mean-difference:{other}", tuple(steers), other))
+            requests.append(method.request(member, label("mean-difference", other), tuple(steers), other))
         return requests

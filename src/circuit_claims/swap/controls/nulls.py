@@ -1,21 +1,23 @@
 """What the supernodes must beat: random features, shuffled labels, third groups, and a plain vector."""
 
 import random
-from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from circuit_claims.errors import NotTested
 from circuit_claims.lab.lab import Lab
-from circuit_claims.lab.outcome import Outcome, Result
+from circuit_claims.lab.outcome import Outcome, exceeds
+from circuit_claims.lab.result import Result
+from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request
-from circuit_claims.swap.protocol import SEED
-from circuit_claims.swap.study import Group, Study
-from circuit_claims.swap.trial import Trial, becomes, known_margin, trial
+from circuit_claims.spec.subject import ForStudy
+from circuit_claims.swap.experiment import Condition, experiment, label
+from circuit_claims.swap.rules import already_gives, known_margin
+from circuit_claims.swap.study import Group, SwapStudy
+from circuit_claims.swap.trial import Trial, trial
 
 if TYPE_CHECKING:
     from circuit_claims.engine.fast import FastEngine
-    from circuit_claims.spec.subject import ForStudy
     from circuit_claims.swap.controls.matching import Matcher
 
 DRAWS = 200
@@ -26,17 +28,17 @@ SHUFFLES = 3
 def _matcher(lab: Lab, engine: "FastEngine") -> "Matcher":
     from circuit_claims.swap.controls.matching import Matcher
 
-    return lab.once("matcher", lambda: Matcher(engine, lab.protocol))
+    return lab.once(Matcher, lambda: Matcher(engine, experiment(lab)))
 
 
 def outranks_random(lab: Lab, baseline: Trial, real: Trial) -> Outcome:
     """The supernode's rank among random draws. It was chosen for its effect, so this is no p-value."""
-    member, condition = real.measurement.member or "", real.measurement.condition
-    batch = lab.generated("random-", lambda engine: _matcher(lab, engine).random_requests(DRAWS))
-    draws = list(batch.under(member, f"random-{condition}:").values())
+    results = lab.generated("random features", lambda engine: _matcher(lab, engine).random_requests(DRAWS))
+    found = (results.get(real.member, real.condition.random_label(i)) for i in range(DRAWS))
+    draws = [draw for draw in found if draw]
     if len(draws) < DRAWS:
         raise NotTested("too few other features are active here to match the edit in number and layers")
-    swapping = condition.startswith("swap")
+    swapping = real.condition.injects
     answer, sign = (real.injected.answer, 1) if swapping else (real.own.answer, -1)
     effect = sign * known_margin(real, answer)
     effects = sorted((sign * (draw.margin(answer) or 0.0) for draw in draws), reverse=True)
@@ -49,6 +51,7 @@ def outranks_random(lab: Lab, baseline: Trial, real: Trial) -> Outcome:
         f"by the margin of {answer}, it ranks in the top {allowed} among {DRAWS} matched draws (no p-value)",
         round(effect - effects[allowed - 1], 6),
         observed + (f", and {reached} reached {answer}" if swapping else ""),
+        log_margin=True,
     ).showing(
         rank=rank,
         broke=broke,
@@ -60,75 +63,85 @@ def outranks_random(lab: Lab, baseline: Trial, real: Trial) -> Outcome:
 
 
 def mean_difference(lab: Lab, swap: Trial) -> Result:
-    batch = lab.generated("mean-difference:", lambda engine: _matcher(lab, engine).mean_difference_requests())
-    return batch[swap.measurement.member or "", f"mean-difference:{swap.injected.name}"]
+    results = lab.generated(
+        "mean differences", lambda engine: _matcher(lab, engine).mean_difference_requests()
+    )
+    return results[swap.member, label("mean-difference", swap.injected.name)]
 
 
-def _discover(lab: Lab, engine: "FastEngine", study: Study) -> "ForStudy":
+def _discover(lab: Lab, engine: "FastEngine", study: SwapStudy) -> ForStudy:
     from circuit_claims.swap.discover import Settings, discover
 
     lab.need_every_layer(engine)
     return discover(engine, study, Settings(features=max(8, *map(len, lab.subject.supernodes.values()))))
 
 
-def swaps_with_shuffled_labels(lab: Lab) -> tuple[int, list[int]]:
-    """How many swaps work with the real supernodes, and with those found after each shuffle."""
+def _shuffled(study: SwapStudy, seed: int) -> SwapStudy:
+    """Discovery members are dealt out like cards, so that no shuffle comes close to the true labels."""
+    rng, names = random.Random(seed), list(study.groups)
+    deck = [member for hand in study.looked_at.values() for member in rng.sample(hand, len(hand))]
+    hands = {name: tuple(deck[i :: len(names)]) for i, name in enumerate(names)}
+    groups = {
+        n: Group(answer=study.groups[n].answer, members=hand, discovery=hand) for n, hand in hands.items()
+    }
+    return study.varied(groups=groups, donors={})
+
+
+def beats_shuffled_labels(lab: Lab) -> Outcome:
+    """Counts the swaps that work with the real supernodes, and with those found after each shuffle."""
+    method = experiment(lab)
+    study = method.study
 
     def build(engine: "FastEngine") -> list[Request]:
-        from circuit_claims.swap.discover import looked_at
-
-        p, requests, members = lab.protocol, [], looked_at(lab.study)
+        requests = []
         for shuffle in range(SHUFFLES):
-            # Dealt out like cards, so that no shuffle comes close to the true labels.
-            rng = random.Random(SEED + shuffle)
-            deck = [m for names in members.values() for m in rng.sample(names, len(names))]
-            groups = {
-                name: Group(answer=lab.study.groups[name].answer, members=hand, discovery=hand)
-                for i, name in enumerate(members)
-                for hand in [tuple(deck[i :: len(members)])]
-            }
-            found = _discover(lab, engine, lab.study.varied(groups=groups, donors={})).supernodes
-            for member, other in lab.study.pairs:
-                own = lab.study.members[member]
-                edits = p.negation(own, of=found[own]) + p.injection(other, of=found[other])
-                requests.append(p.request(member, f"shuffled:{shuffle}:{other}", edits, other))
+            found = _discover(lab, engine, _shuffled(study, SEED + shuffle)).supernodes
+            for member, other in study.pairs:
+                own = study.members[member]
+                edits = method.negation(own, of=found[own]) + method.injection(other, of=found[other])
+                requests.append(method.request(member, label("shuffled", shuffle, other), edits, other))
         return requests
 
-    batch = lab.generated("shuffled:", build)
-    counts = [0] * (1 + SHUFFLES)
-    for member, other in lab.study.pairs:
-        results = [
-            trial(lab, member, "swap", other),
-            *(batch[member, f"shuffled:{i}:{other}"] for i in range(SHUFFLES)),
-        ]
-        with suppress(NotTested):
-            for i, result in enumerate(results):
-                counts[i] += becomes(trial(lab, member), result, lab.study.groups[other].answer).holds
-    return counts[0], counts[1:]
+    results, real, shuffled, untested = lab.generated("shuffled labels", build), 0, [0] * SHUFFLES, []
+    for member, other in study.pairs:
+        target = study.groups[other].answer
+        if already_gives(trial(lab, member), target):
+            untested.append(f"{member}-{other}")
+            continue
+        real += trial(lab, member, Condition("swap", other)).predicts(target).holds
+        for shuffle in range(SHUFFLES):
+            shuffled[shuffle] += results[member, label("shuffled", shuffle, other)].predicts(target).holds
+    observed = f"{real} swaps, against {', '.join(map(str, shuffled))} with shuffled labels"
+    outcome = exceeds(real, max(shuffled), "more swaps work than with any shuffle", observed)
+    return replace(outcome, untested=tuple(untested))
 
 
-def outsider_swaps(lab: Lab, member: str) -> Mapping[str, Result]:
-    """By outsider: the member with its own supernode negated, and the outsider's injected."""
+def outsider_swaps(lab: Lab, member: str) -> dict[str, Result | None]:
+    """By outsider: the member with its own supernode negated and the outsider's injected, if it has one."""
+    method = experiment(lab)
+    study = method.study
 
     def build(engine: "FastEngine") -> list[Request]:
-        p, outsiders = lab.protocol, lab.study.outsiders
         groups = {
-            n: Group(answer=o.answer, members=o.discovery, discovery=o.discovery)
-            for n, o in outsiders.items()
+            name: Group(answer=each.answer, members=each.discovery, discovery=each.discovery)
+            for name, each in study.outsiders.items()
         }
         if len(groups) == 1:
-            groups |= lab.study.groups
-        found = _discover(lab, engine, lab.study.varied(groups=groups, donors={}, choose_donors=True))
+            groups |= study.groups
+        found = _discover(lab, engine, study.varied(groups=groups, donors={}, choose_donors=True))
         injections = {
-            name: p.injection(name, of=found.supernodes[name], donor=found.donors[name]) for name in outsiders
+            name: method.injection(name, of=found.supernodes[name], donor=found.donors[name])
+            for name in study.outsiders
         }
         return [
-            p.request(member, f"outsider:{name}", p.negation(own) + injection, *lab.study.groups)
-            for member, own in lab.study.members.items()
+            method.request(member, label("outsider", name), method.negation(own) + injection, *study.groups)
+            for member, own in study.members.items()
             for name, injection in injections.items()
             if injection
         ]
 
-    if not (results := lab.generated("outsider:", build).under(member, "outsider:")):
+    results = lab.generated("outsiders", build)
+    found = {name: results.get(member, label("outsider", name)) for name in study.outsiders}
+    if not any(found.values()):
         raise NotTested("`discover` found no features for any outsider")
-    return results
+    return found

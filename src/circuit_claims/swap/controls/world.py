@@ -1,17 +1,20 @@
 """Swaps between every ordered pair of many groups: how often they work, and for which groups they fail."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from circuit_claims.errors import NotTested
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
+from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request, Steer
-from circuit_claims.swap.protocol import SEED
+from circuit_claims.swap.experiment import Condition, experiment, label
 from circuit_claims.swap.trial import trial
 
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ class Swaps:
     worked: np.ndarray
     confounded: np.ndarray
 
-    def among(self, chosen: Any) -> tuple[int, int]:
+    def among(self, chosen: Sequence[int]) -> tuple[int, int]:
         cells = np.ix_(chosen, chosen)
         return int(self.worked[cells].sum()), int(self.tried[cells].sum())
 
@@ -44,15 +47,18 @@ class Swaps:
 
 def swaps(lab: Lab) -> Swaps:
     def count() -> Swaps:
-        groups = lab.study.groups
+        groups = experiment(lab).study.groups
         tried, worked, confounded = np.zeros((3, len(groups), len(groups)), dtype=int)
         right = [i for i, g in enumerate(groups.values()) if all(trial(lab, m).is_right() for m in g.members)]
         for i, (own, group) in enumerate(groups.items()):
             for member in group.members:
-                clean, negated = trial(lab, member).prediction, trial(lab, member, "negate", own).prediction
+                clean, negated = (
+                    trial(lab, member).prediction,
+                    trial(lab, member, Condition("negate", own)).prediction,
+                )
                 for j, (other, target) in enumerate(groups.items()):
                     if i != j and clean != target.answer:
-                        swap = trial(lab, member, "swap", other)
+                        swap = trial(lab, member, Condition("swap", other))
                         reached = swap.prediction == target.answer and swap.predicts(target.answer).holds
                         tried[i, j] += 1
                         (confounded if negated == target.answer else worked)[i, j] += reached
@@ -61,13 +67,13 @@ def swaps(lab: Lab) -> Swaps:
     return lab.once("swaps", count)
 
 
-def _interval(values: Any) -> list[float]:
-    return [round(float(bound), 3) for bound in np.nanpercentile(values, [2.5, 97.5])]
+def _interval(values: ArrayLike) -> list[float]:
+    return [round(float(bound), 3) for bound in np.nanpercentile(np.asarray(values), [2.5, 97.5])]
 
 
 def swap_rate_reaches(lab: Lab, target: float) -> Outcome:
     found = swaps(lab)
-    tuned = [i for i in found.right if lab.study.groups[found.groups[i]].development]
+    tuned = [i for i in found.right if experiment(lab).study.groups[found.groups[i]].development]
     scored = [i for i in found.right if i not in tuned]
     if len(scored) < MIN_GROUPS:
         raise NotTested(f"the baseline is right for only {len(scored)} groups outside development")
@@ -79,7 +85,7 @@ def swap_rate_reaches(lab: Lab, target: float) -> Outcome:
     cells = np.ix_(scored, scored)
     sums = [((weights[0] @ table[cells]) * weights[1]).sum(1) for table in (found.worked, found.tried)]
     low, high = _interval(sums[0] / np.where(sums[1], sums[1], np.nan))
-    held_out = sum(not group.development for group in lab.study.groups.values())
+    held_out = sum(not group.development for group in experiment(lab).study.groups.values())
     return Outcome(
         worked >= target * tried,
         f"at least {target:.0%} of swaps give the injected answer, unconfounded, outside development",
@@ -121,7 +127,7 @@ def success_rises_with_representation(lab: Lab) -> Outcome:
     x, y = (np.array([row[key] for row in rows]) for key in ("representation", "rate"))
     resampled = np.random.default_rng(SEED).integers(len(rows), size=(RESAMPLES, len(rows)))
     low, high = _interval([spearman(x[chosen], y[chosen]) for chosen in resampled])
-    proxy = lab.study.representation
+    proxy = experiment(lab).study.representation
     return Outcome(
         low > 0,
         f"the 95% interval of the rank correlation between {proxy} and success as a target is above zero",
@@ -132,7 +138,7 @@ def success_rises_with_representation(lab: Lab) -> Outcome:
 
 def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
     """For each target: how often it is reached, and what tells the explanations of a failure apart."""
-    study, names = lab.study, [found.groups[i] for i in found.right]
+    study, names = experiment(lab).study, [found.groups[i] for i in found.right]
     sources = {}
     for target in names:
         others = [m for name in names if name != target for m in study.groups[name].members]
@@ -140,36 +146,42 @@ def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
 
     def patches(_: "FastEngine") -> list[Request]:
         """A share of the whole difference between the donor's MLP outputs and the member's."""
-        p, requests = lab.protocol, []
+        method, requests = experiment(lab), []
         for target, members in sources.items():
             for member in members:
-                ends: dict[str, Any] = {
-                    "toward": (study.prompt(p.donor(target)),),
-                    "away": (study.prompt(member),),
-                }
+                toward, away = (study.prompt(method.donor(target)),), (study.prompt(member),)
                 for share in SHARES:
-                    edits = tuple(Steer(layer=layer, scale=share, **ends) for layer in lab.subject.layers)
-                    requests.append(p.request(member, f"patch:{target}:{share}", edits, target))
+                    edits = tuple(
+                        Steer(layer=layer, scale=share, toward=toward, away=away)
+                        for layer in lab.subject.layers
+                    )
+                    requests.append(method.request(member, label("patch", target, str(share)), edits, target))
         return requests
 
     def dictionary() -> dict[str, list[float | None]]:
-        engine: Any = lab.fast_engine()
-        errors = engine.reconstruction_errors([*map(study.prompt, study.members)], lab.subject.layers)
+        """For each group, its reconstruction error and its share of the training corpus."""
+        from circuit_claims.models.dictionary import Transcoders
+
+        engine = lab.fast_engine()
+        errors = engine.reconstruction_errors(study.prompts, lab.subject.layers)
         by_member = dict(zip(study.members, errors, strict=True))
-        shares = engine.dictionary.files.config.corpus_share if lab.subject.transcoders else {}
+        shares = (
+            engine.dictionary.files.config.corpus_share if isinstance(engine.dictionary, Transcoders) else {}
+        )
         return {
             n: [round(fmean(by_member[m] for m in g.members), 4), shares.get(n)]
             for n, g in study.groups.items()
         }
 
-    batch, fit, rows = lab.generated("patch:", patches), lab.derive("dictionary", dictionary), []
+    batch, fit, rows = lab.generated("patches", patches), lab.derive("dictionary", dictionary), []
     for index, name in zip(found.right, names, strict=True):
         group, rate = study.groups[name], found.into(index)
         reached = (
-            fmean(batch[m, f"patch:{name}:{s}"].predicts(group.answer).holds for m in sources[name])
+            fmean(batch[m, label("patch", name, str(s))].predicts(group.answer).holds for m in sources[name])
             for s in SHARES
         )
         needed = next((share for share, often in zip(SHARES, reached, strict=True) if often >= 0.5), None)
+        error, corpus_share = fit[name]
         fires = any(trial(lab, member).strength(name) for member in group.members)
         explanation = "no such features" if not fires else "spread out" if needed else "beyond these MLPs"
         rows.append(
@@ -179,8 +191,8 @@ def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
                 "representation": group.representation,
                 "features": len(lab.supernode(name)),
                 "mlp_share_needed": needed,
-                "reconstruction_error": fit[name][0],
-                "corpus_share": fit[name][1],
+                "reconstruction_error": error,
+                "corpus_share": corpus_share,
                 "explanation": None if rate >= 0.5 else explanation,
             }
         )

@@ -2,12 +2,12 @@
 
 import pytest
 
-from circuit_claims.swap.trial import selective
+from circuit_claims.swap.rules import selective
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
 
-@pytest.mark.claim("baseline")
+@pytest.mark.claim("baseline", features=False)
 def test_baseline_gives_the_right_answer(baseline, check):
     """Unedited, the model's top prediction is the right answer."""
     check(baseline.is_right())

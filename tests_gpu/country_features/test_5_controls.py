@@ -2,77 +2,72 @@
 
 import pytest
 
-from circuit_claims import every, exceeds, require
+from circuit_claims import every, require
 from circuit_claims.swap.controls import ablations, nulls
-from circuit_claims.swap.protocol import has_few_groups
-from circuit_claims.swap.trial import becomes, known_margin
+from circuit_claims.swap.rules import becomes, favours
 
-pytestmark = [pytest.mark.gpu, pytest.mark.beyond]
-claim = pytest.mark.claim.with_args(needs=has_few_groups)
+pytestmark = pytest.mark.claim(finding="swap", origin="control", needs=lambda job: job.study.is_small)
 
 
-@claim("beats-random-negation")
+@pytest.mark.claim("beats-random-negation")
 def test_negation_beats_random_features(lab, baseline, negated, check):
     """Negating the supernode hurts the answer more than negating other active features does."""
     require(baseline.is_right(), "the baseline is wrong, so there is nothing to break")
     check(nulls.outranks_random(lab, baseline, negated))
 
 
-@claim("beats-random-swap")
+@pytest.mark.claim("beats-random-swap")
 def test_swap_beats_random_features(lab, baseline, swap, check):
     """Swapping the supernodes favours the injected answer more than swapping other active features does."""
     check(nulls.outranks_random(lab, baseline, swap))
 
 
-@claim("beats-shuffled-labels")
+@pytest.mark.claim("beats-shuffled-labels")
 def test_swap_beats_discovery_on_shuffled_labels(lab, check):
     """The supernodes swap more members than those that `discover` finds once group labels are shuffled."""
-    real, shuffled = nulls.swaps_with_shuffled_labels(lab)
-    observed = f"{real} swaps, against {', '.join(map(str, shuffled))} with shuffled labels"
-    check(exceeds(real, max(shuffled), "more swaps work than with any shuffle", observed))
+    check(nulls.beats_shuffled_labels(lab))
 
 
-@claim("outsiders-miss", needs=lambda job: has_few_groups(job) and job.study.outsiders)
+@pytest.mark.claim("outsiders-miss", needs=lambda job: job.study.is_small and job.study.outsiders)
 def test_third_groups_do_not_reach_the_answer(lab, member, other, check):
     """Injecting a third group's supernode, in place of the other group's, does not give the other's answer."""
     results = nulls.outsider_swaps(lab, member)
-    outcomes = [result.avoids(other.answer) for result in results.values()]
+    outcomes = [result.avoids(other.answer) if result else None for result in results.values()]
+    outcome = every(outcomes, list(results), f"no outsider's supernode gives {other.answer}")
     check(
-        every(outcomes, list(results), f"no outsider's supernode gives {other.answer}").showing(
-            predictions={name: result.prediction for name, result in results.items()}
-        )
+        outcome.showing(predictions={name: result.prediction for name, result in results.items() if result})
     )
 
 
-@claim("beats-mean-difference")
+@pytest.mark.claim("beats-mean-difference")
 def test_swap_beats_a_mean_difference(lab, swap, check):
     """The swap favours the injected answer more than an equally long mean-difference vector does."""
     steered, target = nulls.mean_difference(lab, swap), swap.injected.answer
     rule = f"the margin of {target} is larger with the supernodes than with the vector"
-    outcome = exceeds(known_margin(swap, target), known_margin(steered, target), rule)
+    outcome = favours(swap, steered, target, rule)
     check(outcome.showing(vector_swaps=steered.predicts(target).holds))
 
 
-@claim("dose-response")
+@pytest.mark.claim("dose-response")
 def test_more_injection_does_more(lab, member, other, check):
     """With the negation on, the injected answer gains at each step from no injection to the full dose."""
     check(ablations.rises_with_dose(lab, member, other))
 
 
-@claim("inject-alone")
+@pytest.mark.claim("inject-alone")
 def test_injection_alone_swaps(lab, member, baseline, other, check):
     """Injecting the other supernode is enough, with no negation."""
     check(becomes(baseline, ablations.inject_alone(lab, member, other), other.answer))
 
 
-@claim("negate-alone")
+@pytest.mark.claim("negate-alone")
 def test_negation_alone_does_not_swap(lab, baseline, negated, other, check):
     """Negation alone does not give the other group's answer, so the injection is needed."""
     require(baseline.fires(baseline.own.name), "the supernode is silent, so negating it is no edit")
     check(negated.avoids(other.answer))
 
 
-@claim("leave-one-out")
+@pytest.mark.claim("leave-one-out")
 def test_no_single_feature_is_needed(lab, member, baseline, other, check):
     """The swap still works with any one feature left out."""
     results = ablations.leave_one_out(lab, member, other)
@@ -80,7 +75,7 @@ def test_no_single_feature_is_needed(lab, member, baseline, other, check):
     check(every(outcomes, list(results), f"without any one feature, the prediction is {other.answer}"))
 
 
-@claim("every-donor")
+@pytest.mark.claim("every-donor")
 def test_any_donor_will_do(lab, member, baseline, other, check):
     """The swap works with each of the other group's members as the donor."""
     results = ablations.every_donor(lab, member, other)
@@ -88,7 +83,7 @@ def test_any_donor_will_do(lab, member, baseline, other, check):
     check(every(outcomes, list(results), f"with every donor, the prediction is {other.answer}"))
 
 
-@claim("free-attention")
+@pytest.mark.claim("free-attention")
 def test_swap_works_with_free_attention(lab, member, baseline, other, check):
     """The swap works when attention is left free to respond."""
     check(becomes(baseline, ablations.free_attention(lab, member, other), other.answer))

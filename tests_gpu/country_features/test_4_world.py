@@ -3,9 +3,8 @@
 import pytest
 
 from circuit_claims.swap.controls import world
-from circuit_claims.swap.protocol import FEW_GROUPS
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
 
 @pytest.mark.claim("rare-groups-fail", needs=lambda job: job.study.representation)
@@ -14,8 +13,7 @@ def test_injection_fails_for_rare_groups(lab, check):
     check(world.success_rises_with_representation(lab))
 
 
-@pytest.mark.beyond
-@pytest.mark.claim("swap-rate", needs=lambda job: len(job.study.groups) > FEW_GROUPS)
+@pytest.mark.claim("swap-rate", origin="control", needs=lambda job: not job.study.is_small)
 def test_most_swaps_work(lab, check):
     """Between groups whose baseline is right, at least 80% of swaps give the injected answer."""
     check(world.swap_rate_reaches(lab, 0.8))

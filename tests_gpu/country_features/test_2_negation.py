@@ -3,9 +3,9 @@
 import pytest
 
 from circuit_claims import require
-from circuit_claims.swap.trial import becomes, is_alive
+from circuit_claims.swap.rules import becomes, is_alive
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
 
 @pytest.mark.claim("negation-breaks")

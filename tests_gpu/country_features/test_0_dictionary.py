@@ -2,14 +2,12 @@
 
 import pytest
 
-from circuit_claims.swap.controls import fit
+from circuit_claims.lab import fit
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.claim(finding="swap", origin="setup")
 
 
-@pytest.mark.claim(
-    "dictionary-fits", origin="setup", needs=lambda job: job.subject.base and job.subject.transcoders
-)
+@pytest.mark.claim("dictionary-fits", needs=lambda job: job.subject.base and job.subject.transcoders)
 def test_dictionary_still_fits(lab, check):
     """The transcoders reconstruct these weights about as well as they do the base model's."""
     check(fit.fits(lab))

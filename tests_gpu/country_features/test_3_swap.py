@@ -2,13 +2,14 @@
 
 import pytest
 
-from circuit_claims import exceeds, require
-from circuit_claims.swap.trial import becomes, known_margin
+from circuit_claims import require
+from circuit_claims.swap import cases
+from circuit_claims.swap.rules import becomes, favours
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
 
-@pytest.mark.claim("headline", each=lambda study: study.headline_pairs)
+@pytest.mark.claim("headline", each=cases.headline)
 def test_headline(baseline, negated, swap, check):
     """The study's showcase member, swapped, gives the injected group's answer."""
     target = swap.injected.answer
@@ -34,4 +35,4 @@ def test_negation_beats_zeroing(swap, zero_swap, check):
     """With the injection on, negating the own supernode works more cleanly than zeroing it."""
     target = swap.injected.answer
     rule = f"the margin of {target} is larger with negation than with zeroing"
-    check(exceeds(known_margin(swap, target), known_margin(zero_swap, target), rule))
+    check(favours(swap, zero_swap, target, rule))

@@ -1,26 +1,36 @@
-"""Figures for the controls, the `world` study, the attribution graph, and a sweep of checkpoints."""
+"""Figures for the controls, the `world` study and the attribution graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from circuit_claims.record.schema import Run
+from circuit_claims.spec.charts import Table
 from circuit_claims.views import drawing as d
-from circuit_claims.views import words
 from circuit_claims.views.drawing import Drawing
 
+Details = Mapping[str, Any]
+"""What a control gave to `showing`, as a record stores it."""
+_TARGET_COLUMNS = [
+    "group",
+    "rate",
+    "representation",
+    "features",
+    "mlp_share_needed",
+    "reconstruction_error",
+    "corpus_share",
+    "explanation",
+]
 
-def _details(run: Run, id: str) -> dict[str, Any]:
+
+def _details(run: Run, id: str) -> dict[str, Details]:
     claim = run.claim(id)
-    return (
-        {case.id: case.details for case in claim.cases if case.details}
-        if claim and claim.origin != "user"
-        else {}
-    )
+    cases = claim.cases if claim and claim.finding == "swap" else []
+    return {case.id: case.details for case in cases if case.details}
 
 
-def figures(run: Run) -> Iterator[Drawing]:
+def figures(run: Run) -> Iterator[Drawing | Table]:
     if cases := _details(run, "beats-random-swap"):
         yield _random(cases)
     if cases := _details(run, "dose-response"):
@@ -31,11 +41,16 @@ def figures(run: Run) -> Iterator[Drawing]:
     for details in _details(run, "rare-groups-fail").values():
         yield _ranking(details)
         yield _representation(details)
-    if path := run.derived.get("path"):
+        yield Table(
+            caption="Each target, and what tells the explanations of a failure apart.",
+            columns=tuple(column.replace("_", " ") for column in _TARGET_COLUMNS),
+            cells=tuple(tuple(row[column] for column in _TARGET_COLUMNS) for row in details["targets"]),
+        )
+    if isinstance(path := run.derived.get("path"), dict):
         yield _path(path)
 
 
-def _random(cases: dict[str, Any]) -> Drawing:
+def _random(cases: dict[str, Details]) -> Drawing:
     names = [d.label(name) for name in cases]
     ax = d.axes(0.23 * len(names), d.margin_for(names))
     # One broken line draws all the ticks.
@@ -46,7 +61,7 @@ def _random(cases: dict[str, Any]) -> Drawing:
         for dy in (-0.3, 0.3, np.nan)
     ]
     ax.plot(*zip(*ticks, strict=True), color="#8a90a0", linewidth=0.35)
-    ax.plot([case["effect"] for case in cases.values()], range(len(cases)), "o", color=d.STRONG_INJECTED)
+    ax.plot([case["effect"] for case in cases.values()], range(len(cases)), "o", color=d.ORANGE)
     ax.axvline(0, color=d.INK, linewidth=0.6)
     ax.set_xlabel("margin of the injected answer (log-probability)")
     d.name_rows(ax, names)
@@ -57,7 +72,7 @@ def _random(cases: dict[str, Any]) -> Drawing:
     )
 
 
-def _dose(cases: list[Any]) -> Drawing:
+def _dose(cases: list[Details]) -> Drawing:
     counts = np.sum([case["swapped"] for case in cases], 0).tolist()
     ax = d.axes(1.9, left=1.3, bottom=0.5)
     d.heat(ax, counts, [[f"{n}/{len(cases)}" for n in row] for row in counts], top=len(cases))
@@ -66,7 +81,7 @@ def _dose(cases: list[Any]) -> Drawing:
     return d.finish(ax, "dose", "How many swaps give the injected answer, at each pair of scales.")
 
 
-def _matrix(details: Any, every: bool) -> Drawing:
+def _matrix(details: Details, every: bool) -> Drawing:
     worked, tried = np.array(details["worked"]), np.array(details["tried"])
     rates = np.ma.masked_where(tried == 0, worked / np.maximum(tried, 1))
     chosen = sorted(
@@ -85,27 +100,27 @@ def _matrix(details: Any, every: bool) -> Drawing:
     )
     return d.finish(
         ax,
-        f"matrix{'-all' * every}",
+        "matrix-all" if every else "matrix",
         f"{which}: swaps from a row into a column. Dark is all of the row's members; pale is none.",
     )
 
 
-def _ranking(details: Any) -> Drawing:
+def _ranking(details: Details) -> Drawing:
     names = [d.label(row["group"]) for row in details["targets"]]
     ax = d.axes(0.18 * len(names), d.margin_for(names))
-    ax.barh(range(len(names)), [row["rate"] for row in details["targets"]], color=d.INJECTED)
+    ax.barh(range(len(names)), [row["rate"] for row in details["targets"]], color=d.PALE_ORANGE)
     ax.set(xlim=(0, 1), xlabel="share of swaps into the group that work")
     d.name_rows(ax, names)
     return d.finish(ax, "ranking", "The groups whose baseline is right, ranked as targets.")
 
 
-def _representation(details: Any) -> Drawing:
+def _representation(details: Details) -> Drawing:
     ax = d.axes(2.6)
     ax.plot(
         np.log10([r["representation"] for r in details["targets"]]),
         [r["rate"] for r in details["targets"]],
         "o",
-        color=d.STRONG_OWN,
+        color=d.BLUE,
     )
     ax.set(
         xlabel=f"log10 of {d.label(details['proxy'], 60)}",
@@ -117,16 +132,16 @@ def _representation(details: Any) -> Drawing:
     )
 
 
-def _path(path: Any) -> Drawing:
+def _path(path: Details) -> Drawing:
     ax = d.axes(2.0, top=0.45)
     for key, shift, colour, name in (
         (
             "read_at",
             -0.2,
-            d.STRONG_OWN,
+            d.BLUE,
             f"written at {d.label(path['member'])}'s tokens (-1 is the embedding)",
         ),
-        ("arrives_at", 0.2, d.STRONG_INJECTED, "read from there by features at the last position"),
+        ("arrives_at", 0.2, d.ORANGE, "read from there by features at the last position"),
     ):
         ax.bar(
             [int(layer) + shift for layer in path[key]],
@@ -144,31 +159,3 @@ def _path(path: Any) -> Drawing:
         f"Net direct input to {path['token']!r}, as a share of all its absolute edge weight: {parts}."
     )
     return d.finish(ax, "path", caption)
-
-
-def checkpoints(runs: list[Run]) -> Drawing | None:
-    """Each claim across the checkpoints of a `--model` sweep, base first."""
-    tuned = [run for run in runs if run.resolved_subject.base]
-    if not tuned:
-        return None
-    base = words.base_of(tuned[0], runs)
-    sweep = [base, *tuned] if base else tuned
-    ids = [id for origin, found in words.sections(sweep).items() if origin != "setup" for id in found]
-    cases = [
-        [
-            [c.holds for c in claim.cases if c.holds is not None] if (claim := run.claim(id)) else []
-            for run in sweep
-        ]
-        for id in ids
-    ]
-    names = [d.label(run.subject.rpartition("/")[2].rpartition("+")[2], 24) for run in sweep]
-    ax = d.axes(0.22 * len(ids), d.margin_for(ids), bottom=d.margin_for(names) if len(sweep) > 3 else 0.3)
-    shares = [[sum(cell) / max(len(cell), 1) for cell in row] for row in cases]
-    d.heat(
-        ax, shares, [[f"{sum(cell)}/{len(cell)}" if cell else "n.t." for cell in row] for row in cases], top=1
-    )
-    d.name_rows(ax, [d.label(id) for id in ids])
-    d.name_columns(ax, names, rotation=90 if len(sweep) > 3 else 0, size=7.5)
-    return d.finish(
-        ax, "checkpoints", "The cases of each claim that hold, at each checkpoint (n.t.: not tested)."
-    )

@@ -1,0 +1,47 @@
+"""Loads engines for labs, one at a time, so that a model is freed before the next one loads."""
+
+import gc
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.spec.subject import Subject
+
+if TYPE_CHECKING:
+    from circuit_claims.engine.base import Engine
+
+
+class Engines:
+    def __init__(self, worker: int = 0) -> None:
+        self.worker = worker
+        self.visibly: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Surrounds slow work, so that its progress reaches the terminal past pytest's capture."""
+        self.notes: dict[Hashable, float] = {}
+        """Small results that outlive the model on which they were measured."""
+        self.loaded: Engine | None = None
+        self._key: Hashable = None
+
+    def get(self, subject: Subject, kind: str, device: str | None) -> "Engine":
+        key = subject.model, subject.transcoders, subject.dtype, subject.k, subject.bos, kind, device
+        if self.loaded is None or key != self._key:
+            engine_class = _engine_class(kind)
+            if self.loaded:
+                self.loaded = None
+                gc.collect()
+            self.loaded, self._key = engine_class(subject, device, self.worker), key
+        if self.loaded.subject is not subject:
+            self.loaded.use(subject)
+        return self.loaded
+
+
+def _engine_class(kind: str) -> "Callable[[Subject, str | None, int], Engine]":
+    if kind == "fast":
+        from circuit_claims.engine.fast import FastEngine
+
+        return FastEngine
+    if kind == "circuit-tracer":
+        from circuit_claims.engine.reference import ReferenceEngine
+
+        return ReferenceEngine
+    raise ClaimsError(f"there is no engine {kind!r}: use fast or circuit-tracer")

@@ -1,0 +1,140 @@
+"""A measurement, with the questions that claims ask of it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from circuit_claims.errors import ClaimsError, Unavailable
+from circuit_claims.lab.outcome import Outcome
+from circuit_claims.spec.request import Edit, Measurement, Steer
+
+TOP = 5
+"""How many of the likeliest first tokens count as "the top predictions"."""
+
+
+class Result:
+    def __init__(self, measurement: Measurement) -> None:
+        self.measurement = measurement
+        self.prediction = measurement.prediction
+
+    @property
+    def no_edit(self) -> bool:
+        """Whether edits were asked for, and none of them changed anything."""
+        return 0 < len(self.measurement.edits) == len(self.measurement.idle_edits)
+
+    def probability(self, answer: str) -> float:
+        if (p := _scored(answer, self.measurement.answers)) is None:
+            raise Unavailable(f"the source does not give the probability of {answer}")
+        return p
+
+    def margin(self, answer: str) -> float | None:
+        """The answer's smallest lead in log-probability, or None when that is unknown."""
+        margin = _scored(answer, self.measurement.margins)
+        if self._gives(answer):
+            return self.measurement.lead
+        # All its tokens may lead while the prediction runs on past it: Niger, in Nigeria.
+        return margin if margin is None or margin <= 0 else None
+
+    def predicts(self, *answers: str) -> Outcome:
+        """The whole prediction is one of `answers`, and ties with nothing else along the way."""
+        margins = [margin for answer in answers if (margin := self.margin(answer)) is not None]
+        holds, rule = any(map(self._gives, answers)), f"the prediction is {' or '.join(answers)}"
+        if holds and self.measurement.lead == 0:
+            holds = self._ties_only_among(answers)
+            rule += ", whichever way its tie falls" if holds else ""
+        return self._about_prediction(holds, rule, max(margins, default=None))
+
+    def avoids(self, answer: str) -> Outcome:
+        """The prediction is something else, and `answer` does not tie with it."""
+        margin = self.margin(answer)
+        holds = not self._gives(answer) and margin != 0
+        return self._about_prediction(holds, f"the prediction is not {answer}", margin and -margin)
+
+    def omits(self, answer: str) -> Outcome:
+        """None of the top five tokens, continued greedily, spells `answer`; nor does it tie with the fifth."""
+        top, p = self.measurement.top_tokens[:TOP], _scored(answer, self.measurement.answers)
+        spelling = next((token for token in top if _spells(token.spells, answer)), None)
+        if len(top) < TOP and not spelling:
+            raise Unavailable(f"the top {TOP} tokens were not recorded")
+        fifth, p = top[-1].p, spelling.p if spelling else p
+        margin = float(f"{math.log(fifth / p):.7g}") if fifth and p else None
+        holds = not spelling and margin != 0
+        if holds and margin and margin < 0:
+            margin = None  # the answer is likely, but no top token leads to it greedily
+        rule = f"none of the top {TOP} tokens, continued greedily, spells {answer}"
+        return self._about_prediction(holds, rule, margin)
+
+    def activations(self, name: str) -> tuple[float, ...]:
+        if name in self.measurement.activations:
+            return self.measurement.activations[name]
+        if name in (watch.name for watch in self.measurement.watch):
+            raise Unavailable(f"the source does not give the activations of {name}")
+        raise ClaimsError(f"{name!r} was not watched: add it to the request's watch")
+
+    def strength(self, name: str) -> float:
+        """The summed absolute activation of watched features."""
+        return sum(map(abs, self.activations(name)))
+
+    def fires(self, name: str) -> Outcome:
+        """The sum keeps its signs: neurons are never zero, so their strength is always above it."""
+        total = sum(self.activations(name))
+        rule = f"the summed activation of {name} is above zero"
+        return self._about_features(total > 0, rule, total, name)
+
+    def silent(self, name: str) -> Outcome:
+        strength = self.strength(name)
+        holds = strength == 0 and bool(self.activations(name))
+        return self._about_features(holds, f"every feature of {name} is exactly zero", 0 - strength, name)
+
+    def _gives(self, answer: str) -> bool:
+        """A prediction has no space before it, so an exact spelling is known by its first token."""
+        return self.prediction == answer or any(t.spells == answer for t in self.measurement.top_tokens[:1])
+
+    def _ties_only_among(self, answers: Sequence[str]) -> bool:
+        first, *others = self.measurement.top_tokens
+        tied = [token for token in others if token.p == first.p]
+        if tied and len(tied) < len(others):
+            return all(any(_spells(token.spells, answer) for answer in answers) for token in tied)
+        # The tie is not in view. If two answers tie and hold over two thirds of what is at stake, no third can.
+        at_stake = (first.p or 1.0) if others and not tied else 1.0
+        tying = {
+            answer.strip(): self.measurement.answers[answer] or 0.0
+            for answer in answers
+            if self.margin(answer) == 0
+        }
+        return len(tying) > 1 and sum(tying.values()) > 2 / 3 * at_stake
+
+    def _about_prediction(self, holds: bool, rule: str, margin: float | None) -> Outcome:
+        observed = describe_prediction(self.measurement)
+        return Outcome(holds, rule, margin, observed, evidence=(self.measurement,), log_margin=True)
+
+    def _about_features(self, holds: bool, rule: str, margin: float, name: str) -> Outcome:
+        listed = ", ".join(f"{value:.3g}" for value in self.activations(name)) or "of no features"
+        return Outcome(
+            holds, rule, float(f"{margin:.7g}"), f"activations {listed}", evidence=(self.measurement,)
+        )
+
+
+def _spells(spelling: str | None, answer: str) -> bool:
+    """An answer with no space before it stands for both of its spellings."""
+    return spelling in (answer, f" {answer}")
+
+
+def _scored(answer: str, table: Mapping[str, float | None]) -> float | None:
+    if answer not in table:
+        raise ClaimsError(f"{answer!r} was not scored: add it to the request's answers")
+    return table[answer]
+
+
+def describe_prediction(measurement: Measurement) -> str:
+    tokens = [repr(t.text) + (f" {t.p:.3f}" if t.p is not None else "") for t in measurement.top_tokens[:3]]
+    tie = ", tied" if measurement.lead == 0 else ""
+    return f"predicts {measurement.prediction!r}{tie} (top: {', '.join(tokens)})"
+
+
+def describe_edit(edit: Edit | Steer) -> str:
+    if isinstance(edit, Steer):
+        return f"add {edit.scale:g} x a mean difference to MLP {edit.layer}"
+    features = " ".join(f"{layer}/{index}" for layer, index in edit.features)
+    source = "clean" if edit.donor is None else f"that on {edit.donor!r}"
+    value = f"{edit.value:g}" if edit.scale is None else f"{edit.scale:g} x {source}"
+    return f"set {features} at position {edit.position} to {value}"

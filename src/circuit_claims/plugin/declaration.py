@@ -1,0 +1,100 @@
+"""What a test's `claim` markers declare, and the cases that follow from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args
+
+import pytest
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import suggest
+from circuit_claims.plugin.shared import has_its_own_marker
+from circuit_claims.record.jobs import Job
+from circuit_claims.record.schema import Origin
+from circuit_claims.spec.finding import Each, findings
+
+_WITNESS = "_claims_fixture_"
+
+
+def witness(fixture: str) -> str:
+    """Each of our fixtures asks for one of these, which shows that it is ours that a test gets, not a namesake."""
+    return _WITNESS + fixture
+
+
+@dataclass(frozen=True)
+class Declaration:
+    id: str
+    path: Path
+    fixtures: frozenset[str]
+    """Those of ours that the test uses."""
+    origin: Origin = "user"
+    finding: str | None = None
+    study: str | Path | None = None
+    subject: str | Path | None = None
+    each: Each | None = None
+    needs: Callable[[Job], object] | None = None
+    features: bool = True
+    """False if the claim does not rest on the dictionary, and so can be tested where that no longer fits."""
+
+    @property
+    def findings_fixtures(self) -> set[str]:
+        return {f.name for finding in findings().values() for f in finding.fixtures} & self.fixtures
+
+    def cases(self, job: Job) -> list[object]:
+        """From `each`, or else from the finding's fixtures that the test uses. By default there is one."""
+        finding = findings().get(job.study.finding or "")
+        offered = finding.fixtures if finding else ()
+        if missing := sorted(self.findings_fixtures - {fixture.name for fixture in offered}):
+            raise ClaimsError(
+                f"{self.id}: the study {job.study.name} has no fixture `{missing[0]}`: name a study of the "
+                'finding that it belongs to, such as study="currency"'
+            )
+        declared = [fixture.each for fixture in offered if fixture.each and fixture.name in self.fixtures]
+        each = self.each or (declared[-1] if declared else None)
+        return list(each(job.study)) if each else [None]
+
+
+_KEYWORDS = [field.name for field in fields(Declaration) if field.name not in ("id", "path", "fixtures")]
+
+
+def declared(metafunc: pytest.Metafunc) -> Declaration | None:
+    """None for an ordinary test. Markers on a module or class give defaults for the tests in it."""
+    test, names = metafunc.definition, metafunc.fixturenames
+    marks = list(test.iter_markers("claim"))
+    keywords: dict[str, Any] = {key: value for mark in reversed(marks) for key, value in mark.kwargs.items()}
+    ids = next((mark.args for mark in marks if mark.args), ())
+    ours = frozenset(name.removeprefix(_WITNESS) for name in names if name.startswith(_WITNESS))
+    has_check, has_our_keywords = "check" in names, not keywords.keys().isdisjoint(_KEYWORDS)
+    if has_its_own_marker(metafunc.config):
+        is_ours = bool(ours) or (has_check and has_our_keywords)
+    else:
+        is_ours = bool(ours) or has_check or (bool(ids) and has_our_keywords)
+    if not (marks and is_ours):
+        return None
+    if len(ids) != 1 or not isinstance(ids[0], str) or not ids[0].strip():
+        raise ClaimsError(f'{test.nodeid}: give the claim one id, as in @pytest.mark.claim("my-claim")')
+    if unknown := sorted(keywords.keys() - set(_KEYWORDS)):
+        raise ClaimsError(f"{test.nodeid}: claim() takes no {unknown[0]!r}: {suggest(unknown[0], _KEYWORDS)}")
+    if (origin := keywords.get("origin", "user")) not in get_args(Origin):
+        raise ClaimsError(
+            f"{test.nodeid}: there is no origin {origin!r}: {suggest(str(origin), get_args(Origin))}"
+        )
+    if not all(callable(keywords[key]) for key in ("each", "needs") if key in keywords):
+        raise ClaimsError(f"{test.nodeid}: `each` takes a function of the study, and `needs` one of the job")
+    if not has_check:
+        raise ClaimsError(
+            f"{test.nodeid}: a claim test takes the `check` fixture, and ends in check(outcome)"
+        )
+    return Declaration(ids[0], test.path, ours, **keywords)
+
+
+def case_id(case: object) -> str:
+    """A case is text, a number, or a tuple or dict of those."""
+    if isinstance(case, Mapping):
+        case = tuple(case.values())
+    if isinstance(case, tuple | list):
+        return "-".join(filter(None, map(case_id, case)))
+    if case is None or isinstance(case, str | int | float):
+        return "" if case is None else str(case)
+    raise ClaimsError(f"`each` gave {case!r:.60}, which has no name: give text, numbers, or tuples of those")

@@ -1,0 +1,103 @@
+"""Turns how a claim test ended into a case of the record."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Untrusted
+from circuit_claims.files import explained
+from circuit_claims.lab.drift import within_rounding
+from circuit_claims.lab.fit import require_fit
+from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.result import Result
+from circuit_claims.plugin.collection import Planned
+from circuit_claims.record.provenance import same_rules
+from circuit_claims.record.schema import Case, Mark, Run
+from circuit_claims.record.verdicts import VERDICTS
+from circuit_claims.views import words
+
+
+class Taken(Unavailable):
+    """A snapshot was taken in this run, so there was nothing to hold it against."""
+
+
+@dataclass
+class Attempt:
+    """What has happened in one claim test so far."""
+
+    outcome: Outcome | None = None
+    checked: bool = False
+    idle_edit: bool = False
+    untested: NotTested | None = None
+    error: str | None = None
+    skipped: str | None = None
+
+    def check(self, outcome: Outcome, planned: Planned, lab: Lab) -> None:
+        """Keeps the outcome, unless something shows that it says nothing about the claim."""
+        if self.checked:
+            raise ClaimsError("a claim test ends in one check(): combine outcomes with every()")
+        self.checked = True
+        if not isinstance(outcome, Outcome):
+            raise ClaimsError(
+                f"check() takes an Outcome, such as result.predicts(...), and got {outcome!r:.60}"
+            )
+        if planned.claim.origin != "setup":
+            if planned.claim.features:
+                require_fit(lab)
+            results = [Result(measurement) for measurement in outcome.evidence] or lab.asked
+            edited = [
+                result for result in results if result.measurement.edits and "implied" not in outcome.marks
+            ]
+            self.idle_edit = any(result.measurement.idle_edits for result in edited)
+            if outcome.holds and edited and all(result.no_edit for result in edited):
+                raise NotTested(
+                    "no edit was made, since what it scales is zero or what it sets has that value already: "
+                    "is a donor missing, or the position 0?"
+                )
+        self.outcome = outcome
+
+    def case(self, planned: Planned) -> Case:
+        """A refutation stands whatever followed it. A pass needs the whole test to have gone well."""
+        subject, outcome = planned.job.subject, self.outcome
+        listing = subject.known(planned.job.study.name, planned.claim.id, planned.case_id)
+        case = Case(
+            id=planned.case_id, member=planned.member, holds=None, margin=None, known=listing and listing.kind
+        )
+        applying: dict[Mark, bool] = {"seen": planned.member in subject.seen, "no-edit": self.idle_edit}
+        if outcome is not None and not (outcome.holds and (self.error or self.skipped or self.untested)):
+            applying["close"] = outcome.log_margin and within_rounding(outcome.margin, subject.dtype)
+            with explained(f"the outcome of {planned.label}"):
+                case = Case.model_validate(
+                    dict(case) | {name: getattr(outcome, name) for name in _FROM_THE_OUTCOME}
+                )
+        elif self.error or self.skipped:
+            case.why, case.ran = private(self.error or self.skipped or ""), False
+        else:
+            case.why = private(str(self.untested))
+            applying |= {mark: isinstance(self.untested, kind) for mark, kind in _WHY_UNTESTED.items()}
+        case.marks = [*case.marks, *(mark for mark, applies in applying.items() if applies)]
+        return case
+
+
+_FROM_THE_OUTCOME = ("holds", "margin", "rule", "observed", "marks", "untested", "details", "charts")
+_WHY_UNTESTED: dict[Mark, type[NotTested]] = {"absent": Unavailable, "untrusted": Untrusted, "taken": Taken}
+
+
+def private(message: str) -> str:
+    return message.replace(f"{Path.home()}/", "~/")
+
+
+def reconciled(case: Case, stored: Case | None, run: Run, planned: Planned) -> Case:
+    """A replayed case, held against the stored one. They may differ only because a rule has changed."""
+    if stored and stored.holds == case.holds:
+        if case.holds is None:  # the source knew better why
+            return case if "untrusted" in case.marks else stored
+        return case.model_copy(update={"was": stored.was})
+    # A mended rule asks more before it tests a case, or is worded anew. Lost measurements are neither.
+    mended = stored and stored.holds is not None and case.rule != stored.rule and "absent" not in case.marks
+    if stored and mended and not same_rules(run.provenance, planned.claim.path):
+        return case.model_copy(update={"was": stored.was or VERDICTS[stored.holds]})
+    raise ClaimsError(
+        f"{planned.label}: the record says {words.outcome(stored) if stored else 'nothing'}, "
+        f"but its measurements say {words.outcome(case)}"
+    )

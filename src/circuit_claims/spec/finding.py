@@ -1,0 +1,75 @@
+"""A finding: a kind of study, with the fixtures and figures that go with it.
+
+Claim tests need none. One is for tests that share an experiment, as the post's share the swap.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from circuit_claims.files import explained, find, read_toml
+from circuit_claims.spec.study import Study
+
+Each = Callable[[Any], Iterable[object]]
+"""Gives a study's cases."""
+
+
+@dataclass(frozen=True)
+class Fixture:
+    """A claim test that has an argument named after `make` receives `make(lab, case)`."""
+
+    make: Callable[[Any, Any], object]
+    each: Each | None = None
+    """The cases of a test that uses it. If a test uses several, the one that the finding lists last decides."""
+
+    @property
+    def name(self) -> str:
+        return self.make.__name__
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    study: type[Study] = Study
+    """Reads its study files, which are known by their `finding` key or by the keys that this class adds."""
+    default_study: str | None = None
+    """A built-in name or an absolute path, for runs that name no study."""
+    fixtures: Sequence[Fixture] = ()
+    figures: Callable[[Any], Iterable[Any]] | None = None
+    """Takes a run of a record, and gives the `Heatmap`s, `Table`s and `Drawing`s that its report shows."""
+
+
+@cache
+def findings() -> dict[str, Finding]:
+    """Those of installed packages, the post's among them, and those that were registered since."""
+    installed = (point.load() for point in entry_points(group="circuit_claims.findings"))
+    return {finding.name: finding for finding in installed}
+
+
+def register(finding: Finding) -> None:
+    findings()[finding.name] = finding
+
+
+def finding_of(table: Mapping[str, object]) -> Finding | None:
+    """The finding that a study's table names, or else the one that knows most of its other keys."""
+    if "finding" in table:
+        return findings().get(str(table["finding"]))
+    extra = table.keys() - Study.model_fields.keys()
+    known = {name: len(extra & finding.study.model_fields.keys()) for name, finding in findings().items()}
+    return findings()[max(known, key=known.__getitem__)] if any(known.values()) else None
+
+
+def parse_study(table: Mapping[str, object]) -> Study:
+    finding = finding_of(table)
+    if finding is None:
+        return Study.model_validate(table)
+    return finding.study.model_validate({**table, "finding": finding.name})
+
+
+def load_study(name: str) -> Study:
+    """`name` is that of a built-in study, or a path."""
+    path = find(name, "claims", "study")
+    with explained(path):
+        return parse_study(read_toml(path))

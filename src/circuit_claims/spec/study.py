@@ -1,0 +1,43 @@
+"""A study says what is claimed, and by whom. A finding may extend it with keys of its own."""
+
+from typing import Any, Self, cast
+
+from pydantic import JsonValue
+
+from circuit_claims.files import Name, Typed
+
+
+class Study(Typed):
+    name: Name
+    source: Name | None = None
+    """The publication that makes the claims."""
+    finding: Name | None = None
+    """Claim tests that are marked with this `finding=` run on this study."""
+    claims: tuple[Name, ...] | None = None
+    """The finding's claims to run; by default, all for which the study has what is needed."""
+    settings: dict[str, JsonValue] = {}
+    """Anything else that its claim tests read."""
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """What a prediction may be. Every request recognises these, whichever of them it scores."""
+        return ()
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        """Typical prompts, on which a dictionary is checked against new weights."""
+        return ()
+
+    def conflicts(self, other: Self) -> list[str]:
+        """The keys that make a case of one name mean something else in `other`."""
+        ours, theirs = (study.model_dump(exclude={"name", "source", "claims"}) for study in (self, other))
+        return [key for key in ours if ours[key] != theirs[key]]
+
+    def stored(self) -> dict[str, JsonValue]:
+        """As a record holds it. A record sorts its keys, so their order must carry no meaning."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def varied(self, **changes: Any) -> Self:
+        """Unchecked. Unlike `model_copy`, it leaves cached properties behind."""
+        values = {name: getattr(self, name) for name in type(self).model_fields} | changes
+        return cast(Self, self.model_construct(**values))

@@ -1,0 +1,42 @@
+"""The cases of a swap study's claims, as `each=` takes them."""
+
+from typing import NamedTuple
+
+from circuit_claims.swap.study import SwapStudy
+
+
+class OneMember(NamedTuple):
+    member: str
+
+
+class MemberAndGroup(NamedTuple):
+    member: str
+    other: str
+
+
+def members(study: SwapStudy) -> list[OneMember]:
+    return [OneMember(member) for member in study.members]
+
+
+def pairs(study: SwapStudy) -> list[MemberAndGroup]:
+    return [MemberAndGroup(*pair) for pair in study.pairs]
+
+
+def headline(study: SwapStudy) -> list[MemberAndGroup]:
+    """The headline member, if there is one, with the first group that is not its own."""
+    return [MemberAndGroup(study.headline, study.others(study.headline)[0])] if study.headline else []
+
+
+def held_out(study: SwapStudy) -> list[MemberAndGroup]:
+    return [
+        MemberAndGroup(member, other)
+        for own, group in study.groups.items()
+        for member in group.held_out
+        for other in study.groups
+        if other != own
+    ]
+
+
+def neighbours(study: SwapStudy) -> list[MemberAndGroup]:
+    """Each neighbour, with the group that it borders on."""
+    return [MemberAndGroup(each, name) for name, group in study.groups.items() for each in group.neighbours]

@@ -1,0 +1,120 @@
+"""The post's method, as requests: a member's prompt, clean, negated, or swapped."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.result import TOP
+from circuit_claims.spec.request import Edit, Feature, Request, Steer, Watch
+from circuit_claims.spec.subject import Subject
+from circuit_claims.swap.study import SwapStudy, as_swap_study
+
+NEURON_RATIO = 0.5
+"""Neurons are never zero: they count as off at under this share of their strength where they are on."""
+Edits = tuple[Edit | Steer, ...]
+
+
+def label(*parts: str | float) -> str:
+    """Under which a record files a measurement. It is derived from what was run, and never read back."""
+    return ":".join(f"{part:g}" if isinstance(part, float) else str(part) for part in parts)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One of the post's. `group` is the one that is negated, or for a swap the one that is injected."""
+
+    kind: Literal["baseline", "negate", "swap", "zero-swap"]
+    group: str = ""
+
+    @property
+    def label(self) -> str:
+        return label(self.kind, self.group) if self.group else self.kind
+
+    def random_label(self, draw: int) -> str:
+        """Of the same edit, made with random features."""
+        return label(f"random-{self.kind}", self.group, draw)
+
+    @property
+    def injects(self) -> bool:
+        return self.kind in ("swap", "zero-swap")
+
+
+BASELINE = Condition("baseline")
+
+
+class Experiment:
+    def __init__(self, study: SwapStudy, subject: Subject) -> None:
+        self.study, self.subject = study, subject
+        # Made once, since a large study asks for each in hundreds of requests.
+        self._watches = {
+            group: Watch(name=group, features=subject.supernode(group)) for group in study.groups
+        }
+        self._edits: dict[tuple[tuple[Feature, ...], float, str | None], Edits] = {}
+
+    def donor(self, group: str) -> str:
+        return self.study.donor(group, self.subject.donors.get(group))
+
+    def negation(self, group: str, scale: float | None = None, of: Sequence[Feature] | None = None) -> Edits:
+        """`of` are features to edit in place of the group's supernode."""
+        return self._edit(group, of, self.study.scales.negate if scale is None else scale, None)
+
+    def injection(
+        self, group: str, scale: float | None = None, of: Sequence[Feature] | None = None, donor: str = ""
+    ) -> Edits:
+        prompt = self.study.prompt(donor or self.donor(group))
+        return self._edit(group, of, self.study.scales.inject if scale is None else scale, prompt)
+
+    def _edit(self, group: str, of: Sequence[Feature] | None, scale: float, donor: str | None) -> Edits:
+        features = tuple(self.subject.supernode(group) if of is None else of)
+        if (features, scale, donor) not in self._edits:
+            edits = (Edit(features=features, scale=scale, donor=donor),) if features else ()
+            self._edits[features, scale, donor] = edits
+        return self._edits[features, scale, donor]
+
+    def swap(self, own: str, other: str) -> Edits:
+        return self.negation(own) + self.injection(other)
+
+    def watch(self, groups: Iterable[str]) -> tuple[Watch, ...]:
+        return tuple(self._watches[group] for group in groups)
+
+    def request(self, member: str, condition: str, edits: Edits, *groups: str, **options: object) -> Request:
+        """A lean request, which scores the answers of `groups` and reports the top token alone."""
+        answers = tuple(self.study.groups[group].answer for group in groups)
+        fields = {"member": member, "condition": condition, "prompt": self.study.prompt(member)}
+        return Request.model_validate(fields | {"edits": edits, "answers": answers, "top": 1} | options)
+
+    def conditions(self, member: str) -> list[Condition]:
+        """All of the post's, for one member."""
+        own = self.study.members[member]
+        others = self.study.others(member)
+        negations = [Condition("negate", group) for group in (own, *others)]
+        swaps = [Condition("swap", group) for group in others]
+        return [BASELINE, *negations, *swaps, *(Condition("zero-swap", group) for group in others)]
+
+    def under(self, member: str, condition: Condition) -> Request:
+        """The request for one of the post's conditions."""
+        study, own, group = self.study, self.study.members[member], condition.group
+        edits: Edits = ()
+        if condition.kind == "negate":
+            edits = self.negation(group)
+        elif condition.injects:
+            edits = self.negation(own, 0.0 if condition.kind == "zero-swap" else None) + self.injection(group)
+            if not self._swaps_are_read_in_full:
+                return self.request(member, condition.label, edits, group)
+        shown = list(study.groups if study.is_small else dict.fromkeys([own, group or own]))
+        answers = [study.groups[each].answer for each in shown]
+        answers += study.fallback if condition == Condition("negate", own) else ()
+        watch = self.watch(study.groups if condition == BASELINE else shown)
+        scored = tuple(dict.fromkeys(answers))
+        return self.request(member, condition.label, edits, answers=scored, watch=watch, top=TOP)
+
+    @cached_property
+    def _swaps_are_read_in_full(self) -> bool:
+        """In a large study, only one claim looks past a swap's top token."""
+        return self.study.is_small or self.study.claims is None or "swap-erases" in self.study.claims
+
+
+def experiment(lab: Lab) -> Experiment:
+    return lab.once(Experiment, lambda: Experiment(as_swap_study(lab.study), lab.subject))

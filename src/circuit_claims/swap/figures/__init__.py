@@ -1,0 +1,1 @@
+"""The report's figures for a swap study. Importing a module here imports matplotlib."""

@@ -1,0 +1,58 @@
+"""The rules and preconditions that the post's claims and our controls share."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from circuit_claims.errors import NotTested
+from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.outcome import Outcome, exceeds
+from circuit_claims.lab.result import Result
+from circuit_claims.swap.experiment import NEURON_RATIO, experiment
+from circuit_claims.swap.trial import trial
+
+
+def typical_strength(lab: Lab, group: str) -> float:
+    """A supernode's mean summed absolute activation on its own members. Zero means that it is dead."""
+    return fmean(trial(lab, member).strength(group) for member in experiment(lab).study.groups[group].members)
+
+
+def is_alive(lab: Lab, group: str) -> Outcome:
+    strength = typical_strength(lab, group)
+    rule = f"the {group} supernode fires on at least one of its own members"
+    return exceeds(strength, 0, rule, f"mean {strength:.3g} on its own")
+
+
+def selective(lab: Lab, result: Result, group: str) -> Outcome:
+    """Whether `group`'s supernode stays off in `result`. A dead one is off everywhere, and is not selective."""
+    if not (alive := is_alive(lab, group)):
+        return replace(alive, observed="the supernode is dead")
+    if lab.subject.transcoders:
+        return result.silent(group)
+    ratio = result.strength(group) / typical_strength(lab, group)
+    rule = f"(neurons: a different rule) {group} is below {NEURON_RATIO:g} of its mean strength on its own"
+    return exceeds(NEURON_RATIO, ratio, rule, f"ratio {ratio:.3f}")
+
+
+def already_gives(clean: Result, *targets: str) -> bool:
+    """Whether an edit has nothing to bring about, since the clean prompt gives a target or ties with one."""
+    return clean.prediction in targets or any(
+        clean.measurement.margins.get(target) == 0 for target in targets
+    )
+
+
+def becomes(clean: Result, edited: Result, *targets: str) -> Outcome:
+    """Whether an edit brought about a target answer."""
+    if already_gives(clean, *targets):
+        raise NotTested(f"the clean prompt already gives, or ties with, {' or '.join(targets)}")
+    return edited.predicts(*targets)
+
+
+def known_margin(result: Result, answer: str) -> float:
+    if (margin := result.margin(answer)) is None:
+        raise NotTested(f"the margin of {answer} is unknown")
+    return margin
+
+
+def favours(better: Result, worse: Result, answer: str, rule: str) -> Outcome:
+    """Whether the answer's margin is larger in `better` than in `worse`."""
+    return replace(exceeds(known_margin(better, answer), known_margin(worse, answer), rule), log_margin=True)

@@ -1,0 +1,111 @@
+"""A record's figures: its finding's own, the charts that its cases hold, and a sweep of checkpoints."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.record.schema import Record, Run
+from circuit_claims.spec.charts import Heatmap, Table
+from circuit_claims.spec.finding import finding_of
+from circuit_claims.views import drawing as d
+from circuit_claims.views import words
+from circuit_claims.views.drawing import Drawing
+
+_MOST_LABELS = 40
+
+
+class Image(NamedTuple):
+    name: str
+    caption: str
+    svg: str
+
+
+class Figures(NamedTuple):
+    by_run: list[list[Image | Table]]
+    by_study: dict[str, Image]
+
+
+def draw(record: Record) -> Figures:
+    try:
+        with d.style():
+            by_run = [
+                [each if isinstance(each, Table) else _image(each) for each in _of(run)]
+                for run in record.runs
+            ]
+            sweeps = {name: _checkpoints(record, runs) for name, runs in words.by_study(record.runs).items()}
+            return Figures(by_run, {name: _image(sweep) for name, sweep in sweeps.items() if sweep})
+    except (LookupError, TypeError, ValueError) as error:
+        raise ClaimsError(
+            f"the record's parts do not fit together, so it cannot be drawn ({error!r})"
+        ) from None
+
+
+def _image(drawing: Drawing) -> Image:
+    return Image(drawing.name, drawing.caption, d.svg(drawing.figure))
+
+
+def _of(run: Run) -> Iterator[Drawing | Table]:
+    finding = finding_of(run.resolved_study)
+    charts = list(finding.figures(run)) if finding and finding.figures else []
+    charts += dict.fromkeys(chart for claim in run.claims for case in claim.cases for chart in case.charts)
+    for number, chart in enumerate(charts):
+        yield _heatmap(chart, f"heatmap-{number}") if isinstance(chart, Heatmap) else chart
+
+
+def _heatmap(chart: Heatmap, name: str) -> Drawing:
+    """Blue is above zero and red below, on one scale."""
+    rows, columns = (
+        _thinned([d.label(text, 24) for text in labels]) for labels in (chart.rows, chart.columns)
+    )
+    upright = sum(map(len, columns)) > 50
+    below = d.margin_for(columns) if upright else 0.3
+    ax = d.axes(min(4.0, max(1.2, 0.22 * len(rows))), d.margin_for(rows) + 0.25, bottom=below + 0.25)
+    reach = max(abs(value) for row in chart.values for value in row) or 1
+    image = ax.imshow(chart.values, cmap="RdBu", vmin=-reach, vmax=reach, interpolation="none", aspect="auto")
+    ax.figure.colorbar(image, ax=ax, fraction=0.1, pad=0.02)
+    ax.spines[:].set_visible(False)
+    d.name_rows(ax, rows, size=7.5)
+    d.name_columns(ax, columns, size=7.5, rotation=90 if upright else 0)
+    ax.set_ylabel(d.label(chart.row_title, 60), labelpad=72 * d.margin_for(rows) - 8)
+    ax.set_xlabel(d.label(chart.column_title, 60), labelpad=72 * below - 4)
+    return d.finish(ax, name, chart.caption)
+
+
+def _thinned(labels: list[str]) -> list[str]:
+    step = -(-len(labels) // _MOST_LABELS)
+    return [text if i % step == 0 else "" for i, text in enumerate(labels)]
+
+
+def _checkpoints(record: Record, runs: list[Run]) -> Drawing | None:
+    """Each claim across the checkpoints of a `--model` sweep, base first."""
+    tuned = [run for run in runs if run.base]
+    if not tuned:
+        return None
+    sweep = [*filter(None, [record.base_of(tuned[0])]), *tuned]
+    ids = [id for origin, found in words.sections(sweep).items() if origin != "setup" for id in found]
+    if not ids:
+        return None
+
+    def tested(run: Run, id: str) -> list[bool]:
+        claim = run.claim(id)
+        if claim is None or claim.verdict == "not-tested":
+            return []
+        return [case.holds for case in claim.cases if case.holds is not None]
+
+    cells = [[tested(run, id) for run in sweep] for id in ids]
+    models = [run.resolved_subject.model if run.base else run.subject for run in sweep]
+    names = [d.label(model.rpartition("/")[2], 24) for model in models]
+    upright = len(sweep) > 3
+    ax = d.axes(0.22 * len(ids), d.margin_for(ids), bottom=d.margin_for(names) if upright else 0.3)
+    shares = [[sum(cell) / max(len(cell), 1) for cell in row] for row in cells]
+    d.heat(
+        ax,
+        shares,
+        [[f"{sum(cell)} of {len(cell)}" if cell else "n.t." for cell in row] for row in cells],
+        top=1,
+    )
+    d.name_rows(ax, [d.label(id) for id in ids])
+    d.name_columns(ax, names, rotation=90 if upright else 0, size=7.5)
+    return d.finish(
+        ax, "checkpoints", "The cases of each claim that hold, at each checkpoint (n.t.: not tested)."
+    )

@@ -1,0 +1,39 @@
+"""Checks of the set-up, which make no claim about the model: weights, snapshots and engine."""
+
+import pytest
+
+from circuit_claims.swap import agreement
+
+pytestmark = pytest.mark.claim(finding="swap", origin="setup")
+
+
+def is_the_posts_own(job):
+    return job.subject.compare_with and job.study.name == "currency"
+
+
+def has_its_own_model(job):
+    return job.study.is_small and not job.replayed and not job.base
+
+
+@pytest.mark.claim("authors-transcoders", needs=is_the_posts_own)
+def test_transcoders_are_the_authors(lab, check):
+    """The transcoder files are, byte for byte, those that the author used."""
+    check(agreement.same_transcoders(lab))
+
+
+@pytest.mark.claim("matches-author", needs=is_the_posts_own)
+def test_numbers_match_the_authors(lab, member, check):
+    """The live predictions and activations match the author's printed figures, up to bfloat16 rounding."""
+    check(agreement.matches_author(lab, member))
+
+
+@pytest.mark.claim("snapshot", needs=has_its_own_model)
+def test_snapshot(lab, member, matches_snapshot, check):
+    """The predictions and activations are those of the subject's snapshots, up to rounding."""
+    check(matches_snapshot(agreement.conditions(lab, member), agreement.donors(lab, member)))
+
+
+@pytest.mark.claim("engine-parity", needs=agreement.checks_parity)
+def test_engine_parity(lab, check):
+    """On these weights, the fast engine and circuit-tracer give the same numbers."""
+    check(agreement.engines_agree(lab))
