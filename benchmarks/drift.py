@@ -6,17 +6,20 @@ The snapshots' tolerances (circuit_claims/drift.py) are derived from these figur
 import math
 
 import torch
-from circuit_claims.swap.protocol import Protocol
 
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reference import ReferenceEngine
 from circuit_claims.spec.finding import load_study
 from circuit_claims.spec.subject import load_subject
+from circuit_claims.swap.experiment import Experiment
 
 
 def main():
     subject, threads = load_subject("smollm2-360m")[0], torch.get_num_threads()
-    requests = Protocol(load_study("currency"), subject).conditions()
+    method = Experiment(load_study("currency"), subject)
+    requests = [
+        method.under(m, condition) for m in method.study.members for condition in method.conditions(m)
+    ]
     base = FastEngine(subject).measure(requests)
     for name, engine, dtype, n in [
         ("one thread", FastEngine, "float32", 1),

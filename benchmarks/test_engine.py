@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from circuit_claims.swap.protocol import Protocol
 from safetensors.torch import save_file
 
 import circuit_claims
@@ -18,7 +17,8 @@ from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import Query, summarise
 from circuit_claims.engine.reference import ReferenceEngine
 from circuit_claims.lab.drift import TOLERANCES, differences, outline
-from circuit_claims.swap.study import load_study
+from circuit_claims.spec.finding import load_study
+from circuit_claims.swap.experiment import Experiment
 from tests.kit import tiny
 
 STUDY = load_study("currency")
@@ -40,7 +40,7 @@ def bench(request, subjects):
             return seconds(lambda: plain(tokens, use_cache=False).logits[0, -1, 0].item(), 7)
 
     yield SimpleNamespace(
-        engine=engine, unit=unit, protocol=Protocol(STUDY, subject), rival=ReferenceEngine(subject)
+        engine=engine, unit=unit, protocol=Experiment(STUDY, subject), rival=ReferenceEngine(subject)
     )
     gc.collect()
 
@@ -99,7 +99,12 @@ smollm2 = pytest.mark.parametrize("bench", ["smollm2"], indirect=True)
 
 @both
 def test_the_posts_48(bench, timed, report):
-    requests = bench.protocol.conditions("baseline", "negate-own", "negate-other", "swap")
+    requests = [
+        bench.protocol.under(m, c)
+        for m in STUDY.members
+        for c in bench.protocol.conditions(m)
+        if c.kind != "zero-swap"
+    ]
     requests.sort(key=lambda request: bool(request.edits))
     ours, measurements = timed(lambda: bench.engine.measure(requests))
     unit, new_tokens = bench.unit(), 1 if bench.engine.subject.read == "token" else 2
@@ -153,7 +158,7 @@ def test_500_edits_of_a_cross_layer_transcoder(bench, timed, report, tmp_path):
     }
     changes = {"transcoders": str(tmp_path), "features_of": None, "supernodes": supernodes}
     subject = bench.engine.subject.model_copy(update=changes)
-    engine, requests = FastEngine(subject), sweep(Protocol(STUDY, subject), 500)
+    engine, requests = FastEngine(subject), sweep(Experiment(STUDY, subject), 500)
     ours, measurements = timed(lambda: engine.measure(requests), rounds=2)
     assert len({m.top_tokens[0].p for m in measurements}) > 400
     report(edits_a_unit=500 * bench.unit() / ours)
