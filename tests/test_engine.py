@@ -10,46 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuit_claims import ClaimsError, Edit, Request, Steer, Watch
-from circuit_claims.engine import batch, reading
+from circuit_claims.engine import attention, batch, reading
 from circuit_claims.engine.fast import FastEngine
+from circuit_claims.models.rows import RowCache
 from circuit_claims.spec.subject import Subject
 from tests.kit import tiny
+from tests.kit.plain import likeliest, plain
 from tests.kit.requests import EVERY_FEATURE, gap, requests
-
-ARCHITECTURES = ["gemma2", "llama", "gemma3", "qwen3-topk"]
 
 
 @pytest.fixture(scope="module")
 def engine(tiny_subject):
     return cache(lambda setup: FastEngine(tiny_subject(setup), "cpu"))
-
-
-def plain(engine):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        engine.checkpoint.folder, attn_implementation="eager"
-    )
-
-
-def logprob(model, prompt, tokens):
-    logprobs = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-    return logprobs[range(len(tokens)), tokens].sum().item()
-
-
-def likeliest(engine, model, prompt, answer):
-    return max(
-        logprob(model, engine.vocabulary.prompt(prompt), s)
-        for s in engine.vocabulary.spellings(prompt, answer)
-    )
-
-
-@pytest.mark.parametrize("setup", ARCHITECTURES)
-@pytest.mark.parametrize(
-    "prompt", ["a short one", "a long one, past a block of attention. " * 8], ids=["short", "long"]
-)
-def test_an_answer_scores_as_in_plain_transformers(engine, setup, prompt):
-    [measured] = engine(setup).measure([Request(prompt=prompt, answers=["né e"])])
-    expected = likeliest(engine(setup), plain(engine(setup)), prompt, "né e")
-    assert math.log(measured.answers["né e"]) == pytest.approx(expected, abs=1e-4)
 
 
 def test_gemma_3_with_a_vision_tower_runs_its_text_model(tmp_path):
@@ -94,6 +66,26 @@ def test_order_company_and_batch_size_change_nothing(engine, tiny_subject, setup
 
 
 @pytest.mark.parametrize("setup", ["gemma2", "llama"])
+@pytest.mark.parametrize("scores", [1, 2000, 1 << 26], ids=["a block a call", "a few", "all at once"])
+def test_the_grouping_of_attention_changes_nothing(engine, monkeypatch, setup, scores):
+    """Small blocks take a CPU down the paths of a GPU's full batch."""
+    batch = [
+        Request(
+            prompt="same start " + "abc"[i % 3] * (i + 1),
+            edits=[Edit(features=[(i % 4, i)], value=3, position=-1 - i % 5)],
+            attention=["frozen", "free"][i % 2],
+            answers=["ab"],
+        )
+        for i in range(12)
+    ]
+    expected = engine(setup).measure(batch)
+    monkeypatch.setattr(attention, "_BLOCK", 4)
+    monkeypatch.setattr(attention, "_PAIRS_PLANNED", 1000)
+    monkeypatch.setattr(attention, "_CPU_SCORES", scores)
+    assert max(map(gap, expected, engine(setup).measure(batch))) < 1e-4
+
+
+@pytest.mark.parametrize("setup", ["gemma2", "llama"])
 @settings(max_examples=15)
 @given(request_=requests())
 def test_scale_one_is_the_baseline(engine, setup, request_):
@@ -102,24 +94,7 @@ def test_scale_one_is_the_baseline(engine, setup, request_):
         [request_.model_copy(update={"edits": tuple(e)}) for e in ((), ones)]
     )
     assert gap(clean, scaled) < 1e-4
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_neuron_edit_is_a_hook_on_the_down_projection(tmp_path, kind):
-    engine = FastEngine(Subject(name="neurons", model=str(tiny.save_model(tmp_path, kind))), "cpu")
-    model, last = plain(engine), len("some text")
-
-    def negate(_, inputs):
-        inputs[0][0, last, 7] *= -2
-
-    model.model.layers[1].mlp.down_proj.register_forward_pre_hook(negate)
-    edited = Request(
-        prompt="some text", edits=[Edit(features=[(1, 7)], scale=-2)], answers=["ab"], attention="free"
-    )
-    [measured] = engine.measure([edited])
-    assert math.log(measured.answers["ab"]) == pytest.approx(
-        likeliest(engine, model, "some text", "ab"), abs=1e-4
-    )
+    assert scaled.idle_edits == tuple(range(len(ones)))
 
 
 def test_steering_every_layer_moves_only_by_the_mlp_difference(engine):
@@ -145,6 +120,36 @@ def test_topk_keeps_the_k_largest_and_nothing_else(engine):
     expected = pre * (pre >= pre.sort().values[:, -9:-8])
     assert torch.allclose(dictionary.encoder(1, [3, 5, 20])(x), expected[:, [3, 5, 20]], atol=1e-6)
     assert (expected != pre.relu()).any()
+
+
+@pytest.mark.parametrize("setup", ["llama", "qwen3-topk", "gemma2-cross-layer"])
+def test_a_dictionarys_rows_are_read_once(tiny_subject, monkeypatch, setup):
+    engine, rows_read = FastEngine(tiny_subject(setup)), []
+    read = engine.dictionary.files.tensor
+
+    def counted(layer, name, rows=None):
+        rows_read.extend((layer, name, row) for row in rows or [None])
+        return read(layer, name, rows)
+
+    monkeypatch.setattr(engine.dictionary.files, "tensor", counted)
+    for features in ([(1, 2), (1, 9)], [(1, 9), (2, 3), (1, 0)], [(1, 2), (2, 3)]):
+        engine.measure([Request(prompt="ab", edits=[Edit(features=features, value=1)])])
+    assert (1, "W_dec", 9) in rows_read
+    assert len(rows_read) == len(set(rows_read))
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(0, 2), st.none() | st.lists(st.integers(0, 9), max_size=6))))
+def test_the_rows_that_are_kept_are_right_and_within_their_budget(asked):
+    layers = [torch.arange(20.0 + 10 * layer).view(-1, 2) + 100 * layer for layer in range(3)]
+    cache = RowCache(budget=layers[1].nbytes)
+
+    def read(layer, _, rows):
+        return layers[layer] if rows is None else layers[layer][rows]
+
+    for layer, rows in asked:
+        assert torch.equal(cache.get(read, layer, "W_enc", rows), read(layer, "W_enc", rows))
+        assert cache.nbytes <= cache.budget
 
 
 def test_every_prompt_has_one_bos_or_its_substitute(engine):

@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuit_claims import Edit, Request, Watch
-from circuit_claims.engine import batch, network, tree
+from circuit_claims.engine import attention, edits, network, tree
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reference import ReferenceEngine
 from tests.kit import tiny
-from tests.kit.requests import EVERY_FEATURE, gap, requests
+from tests.kit.requests import EVERY_FEATURE, gap, needs_circuit_tracer, requests
 
+pytestmark = needs_circuit_tracer
 TOLERANCE = 1e-4
 
 
@@ -25,6 +26,8 @@ def engines(tiny_subject):
 
 def largest_gap(engines, batch):
     fast, reference = (engine.measure(batch) for engine in engines)
+    if [m.idle_edits for m in fast] != [m.idle_edits for m in reference]:
+        return math.inf
     return max(gap(a, b) for a, b in zip(fast, reference, strict=True))
 
 
@@ -52,48 +55,60 @@ CHAINED = Request(
 
 
 def gain_before_the_hook(patch):
-    patch.setattr(network.Hooks, "__missing__", lambda hooks, _: hooks["mlp.hook_in"])
+    def with_gain(self, layer, resid):
+        return self.blocks[layer].pre_feedforward_layernorm.forward(resid)
+
+    patch.setattr(network.Network, "normalized", with_gain)
+
+
+def attend_with(patch, **changes):
+    attend = attention.TreeAttention.attend
+
+    def changed(self, layer, query, key, value, settings):
+        return attend(self, layer, query, key, value, settings._replace(**changes))
+
+    patch.setattr(attention.TreeAttention, "attend", changed)
 
 
 def attention_cap_dropped(patch):
-    attend = tree.Round.attend
-    patch.setattr(tree.Round, "attend", lambda *a: attend(*a[:6], None, a[7]))
+    attend_with(patch, cap=None)
 
 
 def sliding_window_dropped(patch):
-    attend = tree.Round.attend
-    patch.setattr(tree.Round, "attend", lambda *a: attend(*a[:7], None))
+    attend_with(patch, window=None)
 
 
 def logit_cap_dropped(patch):
-    patch.setattr(network.Network, "logits", lambda self, x: self.model.lm_head(self.decoder.norm(x)))
+    patch.setattr(network, "soft_cap", lambda logits, cap: logits)
 
 
 def attention_thawed(patch):
     edited = tree.Tree.edited
-    patch.setattr(tree.Tree, "edited", lambda *a: edited(*a[:4], False))
+    patch.setattr(
+        tree.Tree,
+        "edited",
+        lambda self, twin, parent, start, frozen: edited(self, twin, parent, start, False),
+    )
 
 
 def stale_activation(patch):
     """Reads `current` from the clean pass."""
-    edit = batch.Batch._edit
+    set_ = edits.Edits._set
 
-    def stale(self, layer, work, hooks):
-        hook, row = self.engine.dictionary.input_hook, self.tree.layers[layer].row
-        edit(self, layer, work, {hook: hooks[hook]})
-        if work.sets:
-            self._writes.pop()
-            clean = hooks[hook][row[self._round.twins[: len(hooks[hook])]]]
-            edit(self, layer, batch._Work(work.columns, work.sets), {hook: clean})
+    def stale(self, layer, entries, features, activations):
+        twins = self._round.twin[self._round.nodes[: len(activations)]]
+        set_(self, layer, entries, features, activations[self._round.rows(twins)])
 
-    patch.setattr(batch.Batch, "_edit", stale)
+    patch.setattr(edits.Edits, "_set", stale)
 
 
 def written_before_the_norm(patch):
-    run = network.Network.run
-    patch.setattr(
-        network.Network, "run", lambda self, r, tap, _, joins: run(self, r, tap, "mlp.hook_out", joins)
-    )
+    taps = edits.Edits.taps
+
+    def earlier(site):
+        return site._replace(hook="mlp.hook_out") if site.hook == "hook_mlp_out" else site
+
+    patch.setattr(edits.Edits, "taps", lambda self: {earlier(site): tap for site, tap in taps(self).items()})
 
 
 @pytest.mark.parametrize(
@@ -110,28 +125,27 @@ def written_before_the_norm(patch):
 )
 def test_parity_catches_each_trap(engines, monkeypatch, trap):
     trap(monkeypatch)
-    assert largest_gap(engines("gemma2"), [CHAINED]) > 100 * TOLERANCE
+    [fast], [reference] = (engine.measure([CHAINED]) for engine in engines("gemma2"))
+    assert gap(fast, reference) > 100 * TOLERANCE
 
 
 @pytest.mark.parametrize("setup", ["gemma2", "llama-skip", "gemma2-npz", "gemma3", "gemma2-cross-layer"])
-def test_files_are_read_as_circuit_tracers_own_loaders_read_them(engines, setup):
-    from circuit_tracer.transcoder import single_layer_transcoder as loaders
+def test_files_are_read_as_circuit_tracers_own_loaders_read_them(tiny_subject, setup):
     from circuit_tracer.transcoder.cross_layer_transcoder import load_clt
+    from circuit_tracer.transcoder.single_layer_transcoder import load_transcoder_set
 
-    dictionary = engines(setup)[0].dictionary
-    torch.manual_seed(0)
-    x, cpu = torch.randn(tiny.LAYERS, 5, tiny.WIDTH), {"device": torch.device("cpu"), "dtype": torch.float32}
-    path = dictionary.files.path(2)
+    dictionary = FastEngine(tiny_subject(setup)).dictionary
+    x = torch.randn(tiny.LAYERS, 5, tiny.WIDTH, generator=torch.manual_seed(0)).to(dictionary.device)
+    placed = {"device": dictionary.device, "dtype": dictionary.dtype}
+    paths = {layer: str(dictionary.files.path(layer)) for layer in dictionary.layers}
     if dictionary.files.cross_layer:
-        expected = load_clt(str(path.parent), **cpu)(x)[2]
+        expected = load_clt(tiny_subject(setup).transcoders, **placed)(x)[2]
     else:
-        by_layout = {
-            "npz": loaders.load_gemma_scope_transcoder,
-            "google": loaders.load_gemma_scope_2_transcoder,
-        }
-        expected = by_layout.get(tiny.SETUPS[setup][2], loaders.load_relu_transcoder)(str(path), 2, **cpu)(
-            x[2]
-        )
+        _, hooks, layout = tiny.SETUPS[setup]
+        loader = {"npz": "gemma-scope", "google": "gemma-scope-2"}.get(layout)
+        eager = {"lazy_encoder": False, "lazy_decoder": False}
+        theirs = load_transcoder_set(paths, "tiny", *hooks, special_load_fn=loader, **eager, **placed)
+        expected = theirs[2](x[2])
     assert torch.allclose(dictionary.reconstruct(2, dict(enumerate(x))), expected, atol=TOLERANCE)
 
 

@@ -16,9 +16,14 @@ _GEMMA = {"head_dim": 8, "query_pre_attn_scalar": 6, "sliding_window": 5}
 CONFIGS = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gpt2": {"n_inner": 48, "scale_attn_by_inverse_layer_idx": True, "bos_token_id": 2},
+    "gpt_neox": {"use_parallel_residual": True},
+    "mistral": {"head_dim": 16, "sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3": {"head_dim": 8},
 }
+_LACKS = {"gpt2": ("intermediate_size", "num_key_value_heads"), "gpt_neox": ("num_key_value_heads",)}
 
 
 def save_tokenizer(folder, words=(), bos=True, adds_bos=True, size=0):
@@ -46,11 +51,12 @@ def save_model(folder, kind, seed=0, words=(), shard="1GB", **changes):
         "vocab_size": len(vocab),
     }
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(kind, **shape | heads | CONFIGS[kind] | changes)
+    settings = {key: value for key, value in (shape | heads).items() if key not in _LACKS.get(kind, ())}
+    config = transformers.AutoConfig.for_model(kind, **settings | CONFIGS[kind] | changes)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
-        gain = "norm" in name and not kind.startswith("gemma")
+        gain = ("norm" in name or "ln_" in name) and not kind.startswith("gemma")
         weight.data = torch.randn_like(weight) * (0.3 if weight.dim() == 1 else 0.25) + gain
     model.save_pretrained(folder, max_shard_size=shard)
     return Path(folder)

@@ -17,11 +17,16 @@ from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Ste
 from circuit_claims.spec.subject import Subject
 
 
+class Origin(NamedTuple):
+    prompt: str
+    position: int
+
+
 class Assignment(NamedTuple):
-    """A feature becomes `factor`, times its clean activation at `source` (prompt, position) if given."""
+    """A feature becomes `factor`, times its clean activation at `source` if that is given."""
 
     factor: float
-    source: tuple[str, int] | None
+    source: Origin | None
     edit: int
     """The place, in the request's edits, of the one that asks for this."""
 
@@ -141,7 +146,7 @@ class Engine(ABC):
                 donor = request.prompt if edit.donor is None else edit.donor
                 where = edit.position if edit.donor_position is None else edit.donor_position
                 sources = self.vocabulary.positions(donor, where)
-                values = [Assignment(edit.scale, (donor, source), place) for source in sources]
+                values = [Assignment(edit.scale, Origin(donor, source), place) for source in sources]
             if len(values) not in (1, len(positions)):
                 raise ClaimsError(
                     f"an edit of {len(positions)} positions in {request.prompt!r} reads {len(values)} "

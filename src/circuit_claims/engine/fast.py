@@ -1,18 +1,20 @@
 """The default engine: splits requests into batches that fit in memory, and runs them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_claims.engine.attention import ATTENTION
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
-from circuit_claims.engine.network import Hooks, Network
-from circuit_claims.engine.reading import Reader, finite
-from circuit_claims.engine.tree import ATTENTION, Round, Tree
+from circuit_claims.engine.edits import Mask
+from circuit_claims.engine.network import Network, Site
+from circuit_claims.engine.reading import Query, Reader, finite
+from circuit_claims.engine.tree import Round, Tree
 from circuit_claims.models.checkpoint import is_out_of_memory
 from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.models.tokens import Tokens
@@ -22,6 +24,16 @@ from circuit_claims.spec.request import Measurement, Request, Steer
 T = TypeVar("T")
 R = TypeVar("R")
 _CPU_BYTES = 1 << 29
+_MOST_TOKENS = 16384
+_CRAMPED = 256
+"""Only running out of memory leaves a batch fewer tokens than this."""
+
+
+class _Cost(NamedTuple):
+    """The tokens that one item puts in a batch. Other items may share its clean sequences."""
+
+    sequences: list[Tokens]
+    own_tokens: int = 0
 
 
 class FastEngine(Engine):
@@ -42,9 +54,11 @@ class FastEngine(Engine):
         if self.device.type == "cuda":
             budget = torch.cuda.get_device_properties(self.device).total_memory // 6
         d_head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        kept = 2 * config.num_hidden_layers * config.num_key_value_heads * d_head
-        passing = 4 * config.intermediate_size + 16 * config.hidden_size
-        return min(16384, max(1, budget // ((kept + passing) * self.dtype.itemsize)))
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        keys_and_values = 2 * config.num_hidden_layers * kv_heads * d_head
+        one_layers_work = 4 * self.checkpoint.architecture.d_mlp(config) + 16 * config.hidden_size
+        bytes_a_token = (keys_and_values + one_layers_work) * self.dtype.itemsize
+        return min(_MOST_TOKENS, max(1, budget // bytes_a_token))
 
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement]:
         reader = self.reader(among)
@@ -57,13 +71,26 @@ class FastEngine(Engine):
 
     def watched(self, requests: Sequence[Request]) -> list[dict[str, tuple[float, ...]]]:
         """The watched activations alone, for a search: one pass over the prompts."""
+        return self._each(requests, lambda some: Batch(self, self.network, some).activations())
 
-        def run(some: Sequence[Request]) -> list[dict[str, tuple[float, ...]]]:
-            batch = Batch(self, self.network, some)
-            batch.grow()
-            return batch.activations()
+    def logprobs(
+        self, requests: Sequence[Request], answers: Sequence[Tokens], mask: Mask | None = None
+    ) -> Float[Tensor, " request"]:
+        """The log-probability of each request's answer, with a gradient for the mask's weights.
 
-        return self._each(requests, run)
+        The requests run as one batch, since a backward pass keeps all of them in memory anyway.
+        """
+        self.check(requests)
+        queries = [
+            Query(index, answer[:step], wanted=(token,))
+            for index, answer in enumerate(answers)
+            for step, token in enumerate(answer)
+        ]
+        logits = self.network.logits(Batch(self, self.network, requests, mask).resid(queries))
+        wanted = torch.tensor([query.wanted for query in queries], device=self.device)
+        steps = logits.log_softmax(-1, dtype=torch.float32).gather(1, wanted)[:, 0]
+        by_answer = steps.split([len(answer) for answer in answers])
+        return torch.nn.utils.rnn.pad_sequence(list(by_answer)).sum(0)
 
     def _each(self, requests: Sequence[Request], run: Callable[[Sequence[Request]], list[R]]) -> list[R]:
         self.check(requests)
@@ -83,21 +110,21 @@ class FastEngine(Engine):
             )
         ]
 
-    def _cost(self, request: Request) -> tuple[list[Tokens], int]:
-        """The clean sequences that a request needs, and how many edited tokens."""
+    def _cost(self, request: Request) -> _Cost:
         prompts, edited = [request.prompt], 0
         for edit in request.edits:
             if isinstance(edit, Steer):
                 prompts += edit.toward + edit.away
             elif edit.donor is not None:
                 prompts.append(edit.donor)
-            first = self.vocabulary.positions(request.prompt, getattr(edit, "position", -1))[0]
+            position = -1 if isinstance(edit, Steer) else edit.position
+            first = self.vocabulary.positions(request.prompt, position)[0]
             edited = max(edited, len(self.vocabulary.prompt(request.prompt)) - first)
-        return [self.vocabulary.prompt(prompt) for prompt in prompts], edited + 1
+        return _Cost([self.vocabulary.prompt(prompt) for prompt in prompts], edited + 1)  # and its answer's
 
     def trace(
         self, sequences: Sequence[Tokens], layers: Collection[int], hooks: Sequence[str], last: bool = True
-    ) -> dict[int, list[Float[Tensor, "token width"]]]:
+    ) -> dict[int, list[Float[Tensor, "token ..."]]]:
         """Clean tensors by layer and hook, on the CPU: each sequence's last token, or each distinct token."""
 
         def run(batch: Sequence[Tokens]) -> dict[int, list[Tensor]]:
@@ -106,16 +133,16 @@ class FastEngine(Engine):
             silent = self.checkpoint.silent_positions
             this_round = Round(tree)
             rows = this_round.rows(ends if last else [n for n, p in enumerate(tree.position) if p >= silent])
-            seen = {}
+            seen: dict[Site, Tensor] = {}
 
-            def tap(layer: int, found: Hooks) -> None:
-                if layer in layers:
-                    seen[layer] = [finite(found[hook][rows].cpu()) for hook in hooks]
+            def read(site: Site, tensor: Tensor) -> None:
+                seen[site] = finite(tensor[rows].cpu())
 
-            self.network.run(this_round, tap, depth=max(layers) + 1)
-            return seen
+            sites = [Site(layer, hook) for layer in layers for hook in hooks]
+            self.network.run(this_round, {site: partial(read, site) for site in sites}, max(layers) + 1)
+            return {layer: [seen[Site(layer, hook)] for hook in hooks] for layer in layers}
 
-        parts = list(self._in_batches(sequences, lambda tokens: ([tokens], 0), run, "reading activations"))
+        parts = list(self._in_batches(sequences, lambda tokens: _Cost([tokens]), run, "reading activations"))
         return {
             layer: [torch.cat(tensors) for tensors in zip(*(part.pop(layer) for part in parts), strict=True)]
             for layer in layers
@@ -157,7 +184,7 @@ class FastEngine(Engine):
     def _in_batches(
         self,
         items: Sequence[T],
-        cost: Callable[[T], tuple[list[Tokens], int]],
+        cost: Callable[[T], _Cost],
         run: Callable[[Sequence[T]], R],
         label: str,
     ) -> Iterator[R]:
@@ -182,9 +209,7 @@ class FastEngine(Engine):
                 bar.update(stop - start)
                 start = stop
 
-    def _fill(
-        self, items: Sequence[T], start: int, cost: Callable[[T], tuple[list[Tokens], int]]
-    ) -> tuple[int, int]:
+    def _fill(self, items: Sequence[T], start: int, cost: Callable[[T], _Cost]) -> tuple[int, int]:
         """Where the batch that begins at `start` ends, and its size. Shared tokens count once."""
         tree, seen, edited, size = Tree(self.device), set(), 0, 0
         for stop in range(start, len(items)):
@@ -195,8 +220,9 @@ class FastEngine(Engine):
                     tree.path(tokens)
             edited += extra
             # One long prompt may fill the budget alone: its edits still get a share.
-            budget = self.batch_tokens + max(map(len, sequences)) * (self.batch_tokens >= 256)
-            if stop > start and len(tree.token) + edited > budget:
+            allowance = max(map(len, sequences)) if self.batch_tokens >= _CRAMPED else 0
+            if stop > start and len(tree) + edited > self.batch_tokens + allowance:
                 return stop, min(size, self.batch_tokens)
-            size = len(tree.token) + edited
-        return len(items), min(size, self.batch_tokens) if len(items) - start > 1 else size
+            size = len(tree) + edited
+        alone = len(items) - start == 1
+        return len(items), size if alone else min(size, self.batch_tokens)

@@ -1,125 +1,216 @@
-"""Runs a round of the tree through a transformers model's own modules."""
+"""Runs a round of the tree through a transformers model's own `forward`, with taps at named sites."""
 
-import inspect
-from collections.abc import Collection
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
+from circuit_claims.engine.attention import TreeAttention, soft_cap
+from circuit_claims.engine.onednn import use_onednn
 from circuit_claims.engine.tree import Round
-from circuit_claims.models.architectures import Architecture
+from circuit_claims.errors import ClaimsError
+from circuit_claims.models.architectures import OUTPUT_HOOKS, Architecture
+
+_READ_ONLY = ("hook_resid_mid", "ln2.hook_normalized")
+"""No module's input is the stream itself in mid-block, and none outputs the norm before its gain."""
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for each shape, where every round has a shape of its own."""
 
 
-class Hooks(dict[str, Tensor]):
-    """One layer's tensors under TransformerLens's names. The one that no module outputs is made on demand."""
+class Site(NamedTuple):
+    """`hook` is one of `Architecture.places()`."""
 
-    eps: float
+    layer: int
+    hook: str
 
-    def __missing__(self, hook: str) -> Tensor:
-        if hook != "ln2.hook_normalized":
-            raise KeyError(hook)
-        x = self["hook_resid_mid"].float()
-        return (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)).to(self["hook_resid_mid"].dtype)
-
-
-class Tap(Protocol):
-    def __call__(self, layer: int, hooks: Hooks, /) -> Tensor | None:
-        """Sees the rows that ran this layer. Returns what to add to every joined row's output, if anything."""
+    @property
+    def start(self) -> int:
+        """The layer at which a node must start, at the latest, to have a row of its own here."""
+        return self.layer + 1 if self.hook in OUTPUT_HOOKS else self.layer
 
 
-class _OneDnnLinear(nn.Linear):
-    """On a CPU torch sends float32 products to MKL, which takes twice as long as oneDNN on AMD's chips."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
-        return output
+Tap = Callable[[Tensor], Tensor | None]
+"""Sees a site's tensor, with a row for each node that has started. Returns another to replace it, or None."""
 
 
 class Network:
-    def __init__(self, model: Any, architecture: Architecture) -> None:
+    def __init__(self, model: PreTrainedModel, architecture: Architecture) -> None:
         self.model, self.architecture = model, architecture
-        self.decoder = model.get_decoder()
+        self.decoder = cast(PreTrainedModel, model.get_submodule(architecture.decoder))
         self.config = self.decoder.config
-        on_cpu = (model.device.type, model.dtype) == ("cpu", torch.float32)
-        if on_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-            for module in model.modules():
-                if type(module) is nn.Linear and torch.backends.mkldnn.is_available():
-                    module.__class__ = _OneDnnLinear
+        self.blocks = list(self.decoder.get_submodule(architecture.blocks).children())
+        self.final_norm = self.decoder.get_submodule(architecture.final_norm)
+        use_onednn(model)
 
     def run(
-        self,
-        this_round: Round,
-        tap: Tap | None = None,
-        write_at: str = "hook_mlp_out",
-        joins: Collection[int] = (),
-        depth: int | None = None,
-    ) -> Float[Tensor, "token d_model"]:
-        """The residual stream after `depth` layers. `joins` are the layers at which any round may join."""
-        resid = self._embed(this_round.tokens[: this_round.live(0)])
-        rotations = self._rotations(resid, this_round.positions[None])
-        for index, layer in enumerate(self.decoder.layers[:depth]):
-            kept, live, joined = this_round.enter(index), len(resid), this_round.live(index + 1)
-            hooks = Hooks()
-            hooks.eps = self.config.rms_norm_eps
-            if live:
-                rotation = tuple(part[:, :live] for part in rotations[index])
-                self._layer(layer, resid, rotation, this_round, hooks)
-            mid, out = hooks.get("hook_resid_mid", resid), hooks.get(write_at, resid)
-            if index in joins:
-                twins = kept.row[this_round.twins[live:joined]]
-                mid = torch.cat([mid, kept.extend("mid", mid)[twins]])
-                out = torch.cat([out, kept.extend("out", out)[twins]])
-            if tap and (delta := tap(index, hooks)) is not None:
-                out = out + delta
-            if write_at == "mlp.hook_out":
-                out = _through(layer, self.architecture.after_mlp, out)
-            resid = mid + out
-        return resid
+        self, this_round: Round, taps: Mapping[Site, Tap], depth: int | None = None
+    ) -> Float[Tensor, "row d_model"]:
+        """The residual stream after `depth` layers, or after all of them."""
+        self._check_length(this_round)
+        forward = _Forward(self, this_round, taps, len(self.blocks) if depth is None else depth)
+        with ExitStack() as hooks, sdpa_kernel(_KERNELS), suppress(_Finished):
+            for handle in forward.attach():
+                hooks.enter_context(handle)
+            self.decoder(
+                inputs_embeds=self.decoder.get_input_embeddings()(this_round.tokens[None]),
+                position_ids=this_round.positions[None],
+                tree_attention=TreeAttention(this_round),
+                use_cache=False,
+                output_attentions=False,
+                output_hidden_states=False,
+            )
+        return forward.result
 
-    def _layer(self, layer: Any, resid: Tensor, rotation: Any, this_round: Round, hooks: Hooks) -> None:
-        attended = layer.self_attn(
-            hidden_states=layer.input_layernorm(resid)[None],
-            position_embeddings=rotation,
-            attention_mask=None,
-            this_round=this_round,
-        )[0][0]
-        mid = hooks["hook_resid_mid"] = resid + _through(layer, self.architecture.after_attention, attended)
-        x = hooks["mlp.hook_in"] = _through(layer, self.architecture.before_mlp, mid)
-        post = hooks["mlp.hook_post"] = layer.mlp.act_fn(layer.mlp.gate_proj(x)).mul_(layer.mlp.up_proj(x))
-        out = hooks["mlp.hook_out"] = layer.mlp.down_proj(post)
-        hooks["hook_mlp_out"] = _through(layer, self.architecture.after_mlp, out)
+    def _check_length(self, this_round: Round) -> None:
+        limit = self.config.max_position_embeddings
+        if self.architecture.learned_positions and this_round.position.max() >= limit:
+            raise ClaimsError(
+                f"a prompt and its answer run past the model's {limit:,} positions: shorten the prompt"
+            )
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        embedded: Tensor = self.decoder.embed_tokens(tokens)
-        # Some releases of transformers scale inside the embedding, and some after it.
-        if self.architecture.scales_embeddings and not hasattr(self.decoder.embed_tokens, "embed_scale"):
-            return embedded * torch.tensor(self.config.hidden_size**0.5, dtype=embedded.dtype)
-        return embedded
+    def normalized(self, layer: int, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
+        """The norm before the MLP, without its gain or bias."""
+        norm = self.blocks[layer].get_submodule(self.architecture.before_mlp)
+        if isinstance(norm, nn.LayerNorm):
+            return nn.functional.layer_norm(resid, norm.normalized_shape, eps=norm.eps)
+        exact = resid.float()
+        mean_square = exact.pow(2).mean(-1, keepdim=True)
+        return (exact * torch.rsqrt(mean_square + self.config.rms_norm_eps)).to(resid.dtype)
 
-    def _rotations(self, like: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's rotary embedding. Gemma-3's sliding layers have their own."""
-        kinds = getattr(self.config, "layer_types", None) or ["full_attention"] * len(self.decoder.layers)
-
-        def rotation(kind: str) -> Any:
-            rotary = self.decoder.rotary_emb
-            if "layer_type" in inspect.signature(rotary.forward).parameters:
-                return rotary(like, positions, kind)
-            if kind == "sliding_attention":
-                rotary = getattr(self.decoder, "rotary_emb_local", rotary)
-            return rotary(like, positions)
-
-        by_kind = {kind: rotation(kind) for kind in set(kinds)}
-        return [by_kind[kind] for kind in kinds]
-
-    def logits(self, resid: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
+    def logits(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
         # A stream whose square overflows would be normalised to a harmless zero: make it NaN instead.
-        overflow = 0 * resid.float().square().sum(1, keepdim=True)
-        logits: Tensor = self.model.lm_head(self.decoder.norm(resid) + overflow.to(resid.dtype))
+        overflow = 0 * resid.detach().float().square().sum(1, keepdim=True)
+        logits: Tensor = self.model.get_output_embeddings()(self.final_norm(resid) + overflow.to(resid.dtype))
         cap = getattr(self.config, "final_logit_softcapping", None)
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        return soft_cap(logits, cap) if cap else logits
 
 
-def _through(layer: Any, module: str | None, x: Tensor) -> Tensor:
-    return getattr(layer, module)(x) if module else x
+class _Finished(Exception):
+    """Leaves the model's `forward` once the last layer that is wanted has run."""
+
+
+class _Forward:
+    """The hooks of one pass. They give each block only the rows that have started, and call the taps."""
+
+    result: Tensor
+
+    def __init__(self, network: Network, this_round: Round, taps: Mapping[Site, Tap], depth: int) -> None:
+        self._network, self._round, self._depth = network, this_round, depth
+        self._taps: dict[Site, list[Tap]] = defaultdict(list)
+        for site, tap in taps.items():
+            self._taps[site].append(self._adapted(site, tap))
+        self._branches = {start: self._branch(start - 1) for start in this_round.starts if start > 0}
+
+    def _adapted(self, site: Site, tap: Tap) -> Tap:
+        """From what the module has to what the hook's name promises."""
+        network = self._network
+
+        def by_head(z: Tensor) -> Tensor | None:
+            written = tap(z.unflatten(1, (network.config.num_attention_heads, -1)))
+            return None if written is None else written.flatten(1)
+
+        def read_only(resid: Tensor) -> None:
+            seen = resid if site.hook == "hook_resid_mid" else network.normalized(site.layer, resid)
+            if tap(seen) is not None:
+                raise ValueError(f"{site.hook} can only be read")
+
+        if site.hook == "attn.hook_z":
+            return by_head
+        return read_only if site.hook in _READ_ONLY else tap
+
+    def _branch(self, layer: int) -> "_Branch":
+        branch = _Branch(self._round, layer)
+        if self._network.architecture.is_parallel(self._network.config):
+            self._taps[Site(layer, "hook_attn_out")].append(branch.add_to_stream)
+        self._taps[Site(layer, "hook_resid_mid")].append(branch.add_to_stream)
+        self._taps[Site(layer, "mlp.hook_out")].insert(0, branch.add_rows)
+        self._taps[Site(layer, "hook_mlp_out")].append(branch.take_rows)
+        return branch
+
+    def attach(self) -> list[RemovableHandle]:
+        blocks = self._network.blocks
+        handles = [
+            block.register_forward_pre_hook(partial(self._enter, layer), with_kwargs=True)
+            for layer, block in enumerate(blocks[: self._depth])
+        ]
+        after_last = [*blocks, self._network.final_norm][self._depth]
+        handles.append(after_last.register_forward_pre_hook(self._finish))
+        places = self._network.architecture.places()
+        order = list(places)  # two hooks may share a module, which calls them in the order of attachment
+        for site in sorted(self._taps, key=lambda site: order.index(site.hook)):
+            place = places[site.hook]
+            module = blocks[site.layer].get_submodule(place.module)
+            if place.side == "input":
+                handles.append(module.register_forward_pre_hook(partial(self._tap_input, site)))
+            else:
+                handles.append(module.register_forward_hook(partial(self._tap_output, site)))
+        return handles
+
+    def _entering(self, layer: int, resid: Float[Tensor, "1 n d_model"]) -> Float[Tensor, "row d_model"]:
+        if layer == 0:
+            return resid[0, : self._round.live(0)]
+        if layer in self._branches:
+            return torch.cat([resid[0], self._branches[layer].resid])
+        return resid[0]
+
+    def _enter(
+        self, layer: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        resid = self._entering(layer, args[0])
+        rotations = {
+            name: tuple(part[:, : len(resid)] for part in cos_and_sin)
+            for name, cos_and_sin in kwargs.items()
+            if name.startswith("position_embeddings")  # Gemma-3 has two, in transformers 4
+        }
+        return (resid[None], *args[1:]), kwargs | rotations
+
+    def _finish(self, _: nn.Module, args: tuple[Any, ...]) -> None:
+        self.result = self._entering(self._depth, args[0])
+        raise _Finished
+
+    def _tap_input(self, site: Site, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._tap_output(site, module, args, args[0]), *args[1:]
+
+    def _tap_output(self, site: Site, _: nn.Module, __: object, tensor: Tensor) -> Tensor:
+        rows = tensor[0]
+        for tap in self._taps[site]:
+            if (written := tap(rows)) is not None:
+                rows = written
+        return rows[None]
+
+
+class _Branch:
+    """The nodes that leave their twins at one layer's MLP output, and so start at the next layer.
+
+    They do not run the block. Each borrows its twin's MLP output, as an extra row for the taps to write,
+    and adds that to its twin's stream.
+    """
+
+    resid: Tensor
+    """What these nodes take into the next layer."""
+
+    def __init__(self, this_round: Round, layer: int) -> None:
+        self._tree, self._layer, self._live = this_round.tree, layer, this_round.live(layer)
+        nodes = this_round.nodes[self._live : this_round.live(layer + 1)]
+        self._twin_rows = this_round.table_rows(layer)[this_round.upload(nodes)]
+        self._stream: Tensor | None = None
+
+    def add_to_stream(self, part: Tensor) -> None:
+        self._stream = part if self._stream is None else self._stream + part
+
+    def add_rows(self, output: Tensor) -> Tensor:
+        return torch.cat([output, self._tree.keep(self._layer, "MLP output", output)[self._twin_rows]])
+
+    def take_rows(self, output: Tensor) -> Tensor:
+        assert self._stream is not None
+        stream = self._tree.keep(self._layer, "stream", self._stream)
+        self.resid = stream[self._twin_rows] + output[self._live :]
+        return output[: self._live]

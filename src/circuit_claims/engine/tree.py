@@ -1,170 +1,125 @@
 """A batch as a tree of tokens, in which whatever two sequences share is computed once.
 
-A *clean* node is a token of an unedited sequence. An *edited* node has a clean twin, and equals it up to
-the MLP of the layer at which it *joins*: below that it costs nothing. The tree grows in rounds (the
-prompts, then each step of their continuations), and keeps its keys and values between them.
+A *clean* node is a token of an unedited sequence. An *edited* node has a clean twin, which it equals until
+an edit reaches it, so it *starts* at a later layer: below that it costs nothing. The tree grows in rounds
+(the prompts, then each step of their continuations), and keeps its keys and values between them.
 """
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from transformers import AttentionInterface
 
-CLEAN = -1
-"""The joining layer of a clean node, which runs through every layer."""
-ATTENTION = "circuit_claims_tree"
-_BLOCK = 128
+from circuit_claims.models.tokens import Tokens
+
+Nodes = NDArray[np.int64]
+ROOT = -1
+"""The parent of a sequence's first token."""
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Without waiting for the work that is queued on the device."""
+    return torch.from_numpy(array.copy()).to(device, non_blocking=True)
 
 
 class Tree:
+    """A node is an index into each of the lists."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.token: list[int] = []
         self.parent: list[int] = []
         self.position: list[int] = []
         self.twin: list[int] = []
-        self.join: list[int] = []
+        """A clean node is its own twin."""
+        self.start: list[int] = []
+        """The first layer that the node runs through itself."""
         self.frozen: list[bool] = []
+        """Whether the node attends with its twin's pattern."""
+        self.computed: Nodes = np.empty(0, dtype=np.int64)
+        """The nodes of every round so far, in the order of their rows."""
         self._children: dict[tuple[int, int], int] = {}
-        self.computed = 0
-        self.layers: dict[int, Kept] = {}
+        self._tables: dict[tuple[int, str], Tensor] = {}
 
-    def _add(self, token: int, parent: int, twin: int | None, join: int, frozen: bool) -> int:
-        node = len(self.token)
+    def __len__(self) -> int:
+        return len(self.token)
+
+    def _add(self, token: int, parent: int, twin: int, start: int, frozen: bool) -> int:
         self.token.append(token)
         self.parent.append(parent)
-        self.position.append(self.position[parent] + 1 if parent >= 0 else 0)
-        self.twin.append(node if twin is None else twin)
-        self.join.append(join)
+        self.position.append(0 if parent == ROOT else self.position[parent] + 1)
+        self.twin.append(twin)
+        self.start.append(start)
         self.frozen.append(frozen)
-        return node
+        return len(self.token) - 1
 
     def child(self, parent: int, token: int) -> int:
-        """`token` after `parent` (or -1, the start), with no edit of its own and free attention."""
+        """`token` after `parent`, with no edit of its own and free attention."""
         node = self._children.get((parent, token))
         if node is None:
-            join = self.join[parent] if parent >= 0 else CLEAN
-            twin = None if join == CLEAN else self.child(self.twin[parent], token)
-            node = self._children[parent, token] = self._add(token, parent, twin, join, frozen=False)
+            if parent == ROOT or self.twin[parent] == parent:
+                twin, start = len(self.token), 0
+            else:
+                twin, start = self.child(self.twin[parent], token), self.start[parent]
+            node = self._children[parent, token] = self._add(token, parent, twin, start, frozen=False)
         return node
 
-    def path(self, tokens: tuple[int, ...], start: int = -1) -> list[int]:
-        return [start := self.child(start, token) for token in tokens]
+    def path(self, tokens: Tokens, after: int = ROOT) -> list[int]:
+        nodes = []
+        for token in tokens:
+            after = self.child(after, token)
+            nodes.append(after)
+        return nodes
 
-    def edited(self, twin: int, parent: int, join: int, frozen: bool) -> int:
-        return self._add(self.token[twin], parent, twin, join, frozen)
+    def edited(self, twin: int, parent: int, start: int, frozen: bool) -> int:
+        return self._add(self.token[twin], parent, twin, start, frozen)
 
-
-@dataclass
-class Kept:
-    """What one layer keeps between rounds. `row` finds a node in each table, or its twin if not joined."""
-
-    row: Tensor
-    tables: dict[str, Tensor] = field(default_factory=dict)
-
-    def extend(self, name: str, rows: Tensor) -> Tensor:
-        self.tables[name] = torch.cat([self.tables[name], rows]) if name in self.tables else rows
-        return self.tables[name]
+    def keep(self, layer: int, name: str, rows: Tensor) -> Tensor:
+        """Adds a round's rows to one of the layer's tables, and returns the table."""
+        earlier = self._tables.get((layer, name))
+        table = self._tables[layer, name] = rows if earlier is None else torch.cat([earlier, rows])
+        return table
 
 
 class Round:
-    """The nodes not yet computed, in the order in which they join: a layer runs the first `live` rows."""
+    """The nodes not yet computed, as rows in the order in which they start: a layer runs the first `live`."""
 
     def __init__(self, tree: Tree) -> None:
-        self.tree, self.first = tree, tree.computed
-        tree.computed = len(tree.token)
-        self._parent, self._position = np.array(tree.parent), np.array(tree.position)
-        self._twin, self._frozen = np.array(tree.twin), np.array(tree.frozen)
-        join = np.array(tree.join[self.first :])
-        order = np.argsort(join, kind="stable")
-        self._joins, nodes = join[order], order + self.first
-        self._rank = np.argsort(order)
-        self.tokens = self._tensor(np.array(tree.token)[nodes])
-        self.positions = self._tensor(self._position[nodes])
-        self.twins = self._tensor(self._twin[nodes])
-        self._ranks = self._tensor(self._rank)
-        self._blocks = [self._block(nodes[i : i + _BLOCK]) for i in range(0, len(nodes), _BLOCK)]
-        # A frozen node attends as its twin does. Only prompts are frozen, so both are in this round.
-        asking = np.where(self._frozen[nodes], self._twin[nodes], nodes)
-        self._queries = self._tensor(self._rank[asking - self.first])
+        self.tree, self.first = tree, len(tree.computed)
+        if 0 not in tree.start[self.first :]:  # a block cannot run on no tokens at all
+            tree.edited(twin=0, parent=ROOT, start=0, frozen=False)
+        self.parent, self.position = np.array(tree.parent), np.array(tree.position)
+        self.twin, self.frozen, self._start = np.array(tree.twin), np.array(tree.frozen), np.array(tree.start)
+        order = np.argsort(self._start[self.first :], kind="stable")
+        self.nodes: Nodes = order + self.first
+        self._rows = np.argsort(order)
+        self._row_starts = self._start[self.nodes]
+        self.starts = set(tree.start)
+        """The layers at which nodes start, in this round or any other."""
+        tree.computed = np.concatenate([tree.computed, self.nodes])
+        self.tokens = self.upload(np.array(tree.token)[self.nodes])
+        self.positions = self.upload(self.position[self.nodes])
+        self._table_rows: dict[int, Tensor] = {}
 
-    def _tensor(self, array: Any) -> Tensor:
-        return torch.from_numpy(array).to(self.tree.device)
-
-    def rows(self, nodes: Any) -> Tensor:
-        return self._tensor(self._rank[np.array(nodes, dtype=np.int64) - self.first])
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return upload(array, self.tree.device)
 
     def live(self, layer: int) -> int:
-        """How many nodes have joined before this layer."""
-        return int(np.searchsorted(self._joins, layer))
+        """How many of the rows run this layer."""
+        return int(self._row_starts.searchsorted(layer, side="right"))
 
-    def _block(self, nodes: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For a few queries: the nodes that give keys and values, their positions, and who may see which."""
-        rows, seen = [], []
-        row, ancestor, frozen = np.arange(len(nodes)), nodes, self._frozen[nodes]
-        while len(row):
-            rows.append(row)
-            key = np.where(frozen[row], self._twin[ancestor], ancestor)
-            seen.append(2 * ancestor + (key != ancestor))
-            more = self._parent[ancestor] >= 0
-            row, ancestor = row[more], self._parent[ancestor[more]]
-        columns, column = np.unique(np.concatenate(seen), return_inverse=True)
-        hidden = np.ones((len(nodes), len(columns)), dtype=bool)
-        hidden[np.concatenate(rows), column] = False
-        values = columns // 2
-        keys = np.where(columns % 2, self._twin[values], values)
-        return (
-            self._tensor(keys),
-            self._tensor(values),
-            self._tensor(self._position[values]),
-            self._tensor(hidden),
-        )
+    def rows(self, nodes: ArrayLike) -> Tensor:
+        """Where some of this round's nodes are."""
+        return self.upload(self._rows[np.asarray(nodes) - self.first])
 
-    def enter(self, layer: int) -> Kept:
-        """Gives this round's nodes their rows in the layer's tables."""
-        kept = self.tree.layers.setdefault(layer, Kept(self._ranks[:0]))
-        row = torch.cat([kept.row, self._ranks + len(kept.tables.get("keys", ()))])
-        twins = self.twins[self._ranks]
-        row[self.first :] = torch.where(self._ranks < self.live(layer), row[self.first :], row[twins])
-        kept.row = row
-        return kept
-
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float, cap: Any, window: Any
-    ) -> Float[Tensor, "token head d_head"]:
-        """transformers' eager attention, on [token, head, d_head], a block of queries at a time."""
-        kept = self.tree.layers[layer]
-        keys, values = kept.extend("keys", key), kept.extend("values", value)
-        live, heads, d_head = query.shape
-        query, output = query[self._queries[:live]], []
-        for start, (key_nodes, value_nodes, positions, hidden) in zip(
-            range(0, live, _BLOCK), self._blocks, strict=False
-        ):
-            q = query[start : start + _BLOCK]
-            n, hidden = len(q), hidden[: len(q)]
-            if window:
-                hidden = hidden | (self.positions[start : start + n, None] - positions >= window)
-            q = q.transpose(0, 1).reshape(key.shape[1], -1, d_head)  # heads that share keys, together
-            scores = q @ keys[kept.row[key_nodes]].permute(1, 2, 0) * scaling
-            if cap:
-                scores = scores.div_(cap).tanh_().mul_(cap)
-            scores = scores.view(heads, n, -1).masked_fill_(hidden, -torch.inf)
-            pattern = scores.softmax(-1, dtype=torch.float32).to(q.dtype).view(*q.shape[:2], -1)
-            mixed = pattern @ values[kept.row[value_nodes]].transpose(0, 1)
-            output.append(mixed.view(heads, n, d_head).transpose(0, 1))
-        return torch.cat(output)
-
-
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, this_round: Round, **kwargs: Any
-) -> tuple[Tensor, None]:
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    settings = kwargs["scaling"], kwargs.get("softcap"), kwargs.get("sliding_window")
-    return this_round.attend(module.layer_idx, q, k, v, *settings)[None], None
-
-
-AttentionInterface.register(ATTENTION, _attention)
+    def table_rows(self, layer: int) -> Tensor:
+        """For every node of the tree, its row in the layer's tables; its twin's, if it starts later."""
+        last_start = max(start for start in self.starts if start <= layer)
+        if last_start not in self._table_rows:
+            runs, order = self._start <= layer, self.tree.computed
+            row = np.empty_like(order)
+            row[order] = runs[order].cumsum() - 1
+            self._table_rows[last_start] = self.upload(np.where(runs, row, row[self.twin]))
+        return self._table_rows[last_start]

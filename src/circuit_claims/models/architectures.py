@@ -1,30 +1,100 @@
-"""The architectures that the engine runs, and the places in a layer that features read and write."""
+"""The families of model that the engine runs, and the sites in a layer at which it reads and writes."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from transformers import PretrainedConfig
 
 from circuit_claims.errors import ClaimsError
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """Names of modules in `model.layers[i]`. All share `input_layernorm`, `self_attn` and a gated `mlp`."""
-
-    before_mlp: str
-    after_attention: str | None = None
-    after_mlp: str | None = None
-    scales_embeddings: bool = False
-
-
-_LLAMA = Architecture("post_attention_layernorm")
-_GEMMA = Architecture(
-    "pre_feedforward_layernorm", "post_attention_layernorm", "post_feedforward_layernorm", True
-)
-ARCHITECTURES = {"gemma2": _GEMMA, "gemma3_text": _GEMMA, "gemma3": _GEMMA, "llama": _LLAMA, "qwen3": _LLAMA}
 
 # TransformerLens's names, as transcoder configs use them.
 INPUT_HOOKS = ("hook_resid_mid", "ln2.hook_normalized", "mlp.hook_in", "mlp.hook_post")
 OUTPUT_HOOKS = ("mlp.hook_out", "hook_mlp_out")
+
+
+class Place(NamedTuple):
+    """The input or the output of a module of a block. The empty name is the block's own."""
+
+    module: str
+    side: Literal["input", "output"]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A family's names for its modules. The defaults are Llama's."""
+
+    # In the model:
+    decoder: str = "model"
+    # In the decoder:
+    blocks: str = "layers"
+    final_norm: str = "norm"
+    # In each block:
+    attention_out: str = "self_attn.o_proj"
+    after_attention: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    mlp_out: str = "mlp.down_proj"
+    after_mlp: str | None = None
+    # In the config:
+    mlp_width: str = "intermediate_size"
+    parallel_if: str | None = None
+    """The setting under which attention and the MLP read the same stream."""
+    learned_positions: bool = False
+    """Whether positions are looked up in a table, so that there is none beyond its end."""
+
+    def places(self) -> dict[str, Place]:
+        """Where each hook is, in the order in which a block computes them."""
+        return {
+            "hook_resid_pre": Place("", "input"),
+            "attn.hook_z": Place(self.attention_out, "input"),
+            "hook_attn_out": Place(self.after_attention or self.attention_out, "output"),
+            "hook_resid_mid": Place(self.before_mlp, "input"),
+            "ln2.hook_normalized": Place(self.before_mlp, "input"),
+            "mlp.hook_in": Place(self.before_mlp, "output"),
+            "mlp.hook_post": Place(self.mlp_out, "input"),
+            "mlp.hook_out": Place(self.mlp, "output"),
+            "hook_mlp_out": Place(self.after_mlp or self.mlp, "output"),
+        }
+
+    def d_mlp(self, config: PretrainedConfig) -> int:
+        return int(getattr(config, self.mlp_width) or 4 * config.hidden_size)  # GPT-2 leaves it unset
+
+    def is_parallel(self, config: PretrainedConfig) -> bool:
+        return bool(self.parallel_if and getattr(config, self.parallel_if))
+
+
+_LLAMA = Architecture()
+_GEMMA = Architecture(
+    after_attention="post_attention_layernorm",
+    before_mlp="pre_feedforward_layernorm",
+    after_mlp="post_feedforward_layernorm",
+)
+ARCHITECTURES = {
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "gemma3": replace(_GEMMA, decoder="model.language_model"),
+    "gpt2": Architecture(
+        decoder="transformer",
+        blocks="h",
+        final_norm="ln_f",
+        attention_out="attn.c_proj",
+        before_mlp="ln_2",
+        mlp_out="mlp.c_proj",
+        mlp_width="n_inner",
+        learned_positions=True,
+    ),
+    "gpt_neox": Architecture(
+        decoder="gpt_neox",
+        final_norm="final_layer_norm",
+        attention_out="attention.dense",
+        mlp_out="mlp.dense_4h_to_h",
+        parallel_if="use_parallel_residual",
+    ),
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+}
 
 
 def architecture_of(config: dict[str, Any], name: str) -> Architecture:

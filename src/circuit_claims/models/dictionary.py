@@ -3,19 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import sha256
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.layouts import TranscoderFiles
+from circuit_claims.models.rows import RowCache, indices
 from circuit_claims.spec.request import Feature
 
 Encoder = Callable[[Float[Tensor, "token d_in"]], Float[Tensor, "token feature"]]
+_CPU_ROW_BYTES = 1 << 28
+_GPU_ROW_SHARE = 16
+"""Rows that are kept between batches take at most one part in this many of a GPU's memory."""
 
 
 @dataclass
@@ -39,9 +43,12 @@ class Dictionary(ABC):
 
     @abstractmethod
     def decoder(
-        self, model: Any, layer: int, features: Sequence[int]
+        self, model: nn.Module | None, layer: int, features: Sequence[int]
     ) -> Float[Tensor, "feature span d_model"]:
-        """What a unit of each feature adds, at its own layer and (cross-layer) at each later one."""
+        """What a unit of each feature adds at each of `layers_written`. Only neurons need the model's decoder."""
+
+    def layers_written(self, layer: int) -> range:
+        return range(layer, layer + 1)
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -87,15 +94,21 @@ class Neurons(Dictionary):
         super().__init__(checkpoint, device, dtype, "MLP neurons", "mlp.hook_post", "mlp.hook_out", layers)
 
     def size(self, layer: int) -> int:
-        return int(self.checkpoint.config.intermediate_size)
+        return self.checkpoint.architecture.d_mlp(self.checkpoint.config)
 
     def encoder(self, layer: int, features: Sequence[int] | None = None) -> Encoder:
-        chosen = slice(None) if features is None else torch.tensor(features, device=self.device)
+        chosen = slice(None) if features is None else indices(features, self.device)
         return lambda x: x[:, chosen]
 
-    def decoder(self, model: Any, layer: int, features: Sequence[int]) -> Float[Tensor, "feature 1 d_model"]:
-        weight: Tensor = model.layers[layer].mlp.down_proj.weight
-        return weight.T[list(features), None]
+    def decoder(
+        self, model: nn.Module | None, layer: int, features: Sequence[int]
+    ) -> Float[Tensor, "feature 1 d_model"]:
+        assert model is not None
+        names = self.checkpoint.architecture
+        projection = model.get_submodule(f"{names.blocks}.{layer}.{names.mlp_out}")
+        weight = projection.get_parameter("weight")
+        by_neuron = weight if isinstance(projection, Conv1D) else weight.T  # GPT-2 stores it transposed
+        return by_neuron[indices(features, self.device), None]
 
     def fingerprint(self) -> str:
         return f"neurons of {self.checkpoint.shape}"
@@ -114,6 +127,11 @@ class Transcoders(Dictionary):
         super().__init__(checkpoint, device, dtype, self.files.name, *hooks, config.layers or range(depth))
         self.k = config.k
         self._sizes: dict[int, int] = {}
+        self._thresholds: dict[int, Tensor | None] = {}
+        budget = _CPU_ROW_BYTES
+        if device.type == "cuda":
+            budget = torch.cuda.get_device_properties(device).total_memory // _GPU_ROW_SHARE
+        self.cache = RowCache(budget)
         made_for = config.n_layers or len(config.transcoders or ()) or depth
         if made_for != depth:
             raise self._misfit(f"{made_for} layers")
@@ -127,42 +145,55 @@ class Transcoders(Dictionary):
     def tensor(self, layer: int, name: str, rows: Sequence[int] | None = None) -> Tensor:
         return self.files.tensor(layer, name, rows).to(self.device, self.dtype)
 
-    def threshold(self, layer: int) -> Tensor | None:
+    def layers_written(self, layer: int) -> range:
+        return range(layer, self.checkpoint.config.num_hidden_layers if self.files.cross_layer else layer + 1)
+
+    def threshold(self, layer: int) -> Float[Tensor, " feature"] | None:
+        if layer not in self._thresholds:
+            self._thresholds[layer] = self._read_threshold(layer)
+        return self._thresholds[layer]
+
+    def _read_threshold(self, layer: int) -> Tensor | None:
         threshold = self.files.optional(layer, "threshold")
         if threshold is None and self.files.config.activation in ("jump_relu", "jumprelu"):
             raise ClaimsError(f"{self.name}: layer {layer} has no threshold: get it again")
-        return None if threshold is None else threshold.to(self.device, self.dtype).expand(self.size(layer))
+        if threshold is None:
+            return None
+        return threshold.to(self.device, self.dtype, copy=True).expand(self.size(layer))
 
     def size(self, layer: int) -> int:
         if layer not in self._sizes:
-            if (
-                width := self.files.tensor(layer, "W_enc", [0]).shape[1]
-            ) != self.checkpoint.config.hidden_size:
+            width = self.files.tensor(layer, "W_enc", [0]).shape[1]
+            if width != self.checkpoint.config.hidden_size:
                 raise self._misfit(f"width {width}")
             self._sizes[layer] = len(self.files.tensor(layer, "b_enc"))
         return self._sizes[layer]
 
     def encoder(self, layer: int, features: Sequence[int] | None = None) -> Encoder:
-        k = self.files.config.k
-        chosen = slice(None) if features is None else torch.tensor(features, device=self.device)
-        rows = None if k else features  # whether a feature is in the top k depends on all the others
-        W_enc, b_enc = self.tensor(layer, "W_enc", rows), self.tensor(layer, "b_enc", rows)
+        k = self.k
+        if features is None:  # a search reads each whole layer once, so nothing is gained by keeping it
+            chosen: slice | Tensor = slice(None)
+            W_enc, b_enc = self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc")
+        else:
+            chosen = indices(features, self.device)
+            rows = None if k else features  # whether a feature is in the top k depends on all the others
+            W_enc, b_enc = (self.cache.get(self.tensor, layer, name, rows) for name in ("W_enc", "b_enc"))
         threshold = self.threshold(layer)
         floor = 0.0 if threshold is None else threshold[chosen]
 
         def encode(x: Tensor) -> Tensor:
             pre = torch.nn.functional.linear(x, W_enc, b_enc)
             if k:
-                values, indices = pre.topk(k)
-                return torch.zeros_like(pre).scatter_(1, indices, values)[:, chosen]
+                top = pre.topk(k)
+                return torch.zeros_like(pre).scatter_(1, top.indices, top.values)[:, chosen]
             return pre * (pre > floor)  # a product, so that NaN stays NaN
 
         return encode
 
     def decoder(
-        self, model: Any, layer: int, features: Sequence[int]
+        self, model: nn.Module | None, layer: int, features: Sequence[int]
     ) -> Float[Tensor, "feature span d_model"]:
-        W_dec = self.tensor(layer, "W_dec", features)
+        W_dec = self.cache.get(self.tensor, layer, "W_dec", features)
         if W_dec.shape[-1] != self.checkpoint.config.hidden_size:
             raise self._misfit(f"width {W_dec.shape[-1]}")
         if self.files.cross_layer and layer + W_dec.shape[1] != self.checkpoint.config.num_hidden_layers:
@@ -175,7 +206,7 @@ class Transcoders(Dictionary):
     def headroom(self, layer: int, x: Tensor) -> Float[Tensor, "token feature"]:
         """How far each feature is above the point at which it fires; negative where it is off."""
         pre = self.preactivations(layer, x)
-        if k := self.files.config.k:
+        if k := self.k:
             return pre - pre.topk(k).values[:, -1:]
         return pre if (threshold := self.threshold(layer)) is None else pre - threshold
 

@@ -1,0 +1,198 @@
+"""Each family of model against plain transformers: answers, edits, every site, and gradients."""
+
+from contextlib import ExitStack
+from functools import cache, partial
+
+import pytest
+import torch
+
+from circuit_claims import ClaimsError, Edit, Request
+from circuit_claims.engine.batch import Batch
+from circuit_claims.engine.edits import Mask
+from circuit_claims.engine.fast import FastEngine
+from circuit_claims.engine.network import Site
+from circuit_claims.engine.reading import Query
+from circuit_claims.engine.tree import ROOT, Round, Tree
+from circuit_claims.models.architectures import ARCHITECTURES
+from circuit_claims.spec.subject import Subject
+from tests.kit import tiny
+from tests.kit.plain import assert_equal_with_and_without_edits, logprob, modules, plain
+
+FAMILIES = {kind: (kind, {}) for kind in ARCHITECTURES.keys() - {"gemma3"}} | {
+    "gpt_neox, sequential": ("gpt_neox", {"use_parallel_residual": False}),
+    "gpt2, unscaled": ("gpt2", {"scale_attn_weights": False, "n_inner": None}),
+}
+every_family = pytest.mark.parametrize("family", sorted(FAMILIES))
+PROMPT = "some text"
+
+
+@pytest.fixture(scope="module")
+def neurons(tmp_path_factory):
+    @cache
+    def engine(family):
+        kind, changes = FAMILIES[family]
+        folder = tiny.save_model(tmp_path_factory.mktemp(kind), kind, **changes)
+        return FastEngine(Subject(name=kind, model=str(folder)))
+
+    return engine
+
+
+@every_family
+def test_answers_and_neuron_edits_equal_plain_transformers(neurons, family):
+    expected = assert_equal_with_and_without_edits(neurons(family), PROMPT, "né e", 1e-4)
+    assert torch.tensor(expected).diff().abs().min() > 1e-3  # each edit could have been missed
+    long = "a long one, past a block of attention. " * 8
+    assert_equal_with_and_without_edits(neurons(family), long, "né e", 1e-4)
+
+
+def plain_site(model, layer, hook):
+    """The module, and whether the hook is its input."""
+    block, attention_out, mlp_out = modules(model, layer)
+    sandwich = model.config.model_type.startswith("gemma")
+    return {
+        "hook_resid_pre": (block, True),
+        "attn.hook_z": (attention_out, True),
+        "hook_attn_out": (block.post_attention_layernorm if sandwich else attention_out, False),
+        "mlp.hook_in": (block.mlp, True),
+        "mlp.hook_post": (mlp_out, True),
+        "mlp.hook_out": (mlp_out, False),
+        "hook_mlp_out": (block.post_feedforward_layernorm if sandwich else mlp_out, False),
+    }[hook]
+
+
+WRITABLE = [
+    "hook_resid_pre",
+    "attn.hook_z",
+    "hook_attn_out",
+    "mlp.hook_in",
+    "mlp.hook_post",
+    "mlp.hook_out",
+    "hook_mlp_out",
+]
+
+
+@every_family
+@pytest.mark.parametrize("layer", [0, 2])
+def test_each_site_reads_and_writes_as_a_forward_hook(neurons, family, layer):
+    """Half of one token's tensor is taken from another token, on a branch that starts as late as it can."""
+    engine, position, donor = neurons(family), -2, 3
+    model, tokens = plain(engine), engine.vocabulary.prompt(PROMPT)
+
+    def patched(rows, target, source):
+        rows, half = rows.clone(), rows.shape[1] // 2
+        rows[target, :half] = rows[source, :half]
+        return rows
+
+    for hook in WRITABLE:
+        site, tree = Site(layer, hook), Tree(engine.device)
+        clean = tree.path(tokens)
+        edited = tree.edited(clean[position], clean[position - 1], site.start, frozen=False)
+        last = tree.edited(clean[-1], edited, site.start, frozen=False)
+        this_round = Round(tree)
+        target, source, *ends = this_round.rows([edited, clean[donor], clean[-1], last]).tolist()
+        resid = engine.network.run(this_round, {site: partial(patched, target=target, source=source)})
+        untouched, ours = engine.network.logits(resid[ends]).cpu()
+
+        module, is_input = plain_site(model, layer, hook)
+        with (
+            module.register_forward_pre_hook(lambda _, x: (patched(x[0][0], position, donor)[None], *x[1:]))
+            if is_input
+            else module.register_forward_hook(lambda _, __, y: patched(y[0], position, donor)[None])
+        ):
+            theirs = model(torch.tensor([tokens])).logits[0, -1]
+        assert (ours - theirs).abs().max() < 1e-4, hook
+        assert (untouched - theirs).abs().max() > 1e-3, hook
+
+
+@every_family
+def test_the_sites_that_are_only_read(neurons, family):
+    engine = neurons(family)
+    hooks = ["hook_resid_pre", "hook_attn_out", "hook_resid_mid", "ln2.hook_normalized", "attn.hook_z"]
+    traced = engine.trace([engine.vocabulary.prompt(PROMPT)], [1], hooks)
+    pre, attended, mid, normalized, z = traced[1]
+    assert torch.allclose(mid, pre if family == "gpt_neox" else pre + attended, atol=1e-5)
+    centred = mid - mid.mean() if family.startswith("gpt") else mid
+    assert torch.allclose(normalized, centred / centred.square().mean().sqrt(), atol=1e-4)
+    assert z.shape[:2] == (1, 4)
+    tree = Tree(engine.device)
+    tree.child(ROOT, 5)
+    with pytest.raises(ValueError, match="can only be read"):
+        engine.network.run(Round(tree), {Site(1, "hook_resid_mid"): lambda resid: resid})
+
+
+def test_a_round_whose_clean_twins_are_all_computed(neurons):
+    engine = neurons("llama")
+    request = Request(prompt=PROMPT, edits=[Edit(features=[(2, 1)], value=9)])
+    batch = Batch(engine, engine.network, [Request(prompt=PROMPT), request])
+    batch.resid([Query(0, (7,), ())])
+    expected = Batch(engine, engine.network, [request]).resid([Query(0, (7,), ())])
+    assert torch.allclose(batch.resid([Query(1, (7,), ())]), expected, atol=1e-4)
+
+
+def test_an_answer_beyond_gpt2s_last_position_is_refused(tmp_path):
+    engine = FastEngine(Subject(name="short", model=str(tiny.save_model(tmp_path, "gpt2", n_positions=12))))
+    with pytest.raises(ClaimsError, match="past the model's 12 positions"):
+        engine.measure([Request(prompt="ten tokens", answers=["a long answer"])])
+
+
+FEATURES = [(0, 1), (0, 2), (2, 3), (2, 4), (2, 5)]
+ANSWERS = [(40, 41, 42), (43,)]
+
+
+def assert_same_gradient(engine, model, hook_edits):
+    """`hook_edits(weights, position)` makes plain transformers set FEATURES to 2, each as far as its weight."""
+    weights = torch.tensor([0.3, 0.9, 0.5, 0.0], requires_grad=True)  # the last feature is not in the mask
+    positions, prompt = [3, len(PROMPT)], engine.vocabulary.prompt(PROMPT)
+    requests = [
+        Request(prompt=PROMPT, edits=[Edit(features=FEATURES, value=2, position=at)], attention="free")
+        for at in positions
+    ]
+    ours = engine.logprobs(requests, ANSWERS, Mask(FEATURES[:-1], weights)).cpu()
+    for measured, position, answer in zip(ours, positions, ANSWERS, strict=True):
+        with ExitStack() as hooks:
+            for handle in hook_edits(dict(zip(FEATURES, [*weights, 1.0], strict=True)), position):
+                hooks.enter_context(handle)
+            expected = logprob(model, prompt, answer)
+        [gradient], [theirs] = (
+            torch.autograd.grad(y, weights, retain_graph=True) for y in (measured, expected)
+        )
+        assert measured.item() == pytest.approx(expected.item(), abs=1e-4)
+        assert torch.allclose(gradient, theirs, rtol=1e-3, atol=1e-5)
+        assert theirs.abs().max() > 1e-3
+
+
+@every_family
+def test_gradients_through_neuron_edits_equal_plain_transformers(neurons, family):
+    model = plain(neurons(family))
+
+    def move(position, index, weight, _, inputs):
+        moved = inputs[0].clone()
+        moved[0, position, index] += weight * (2 - inputs[0][0, position, index])
+        return moved
+
+    def hook_edits(weights, position):
+        for (layer, index), weight in weights.items():
+            yield modules(model, layer)[2].register_forward_pre_hook(partial(move, position, index, weight))
+
+    assert_same_gradient(neurons(family), model, hook_edits)
+
+
+def test_gradients_through_transcoder_edits_equal_plain_transformers(tiny_subject):
+    engine = FastEngine(tiny_subject("llama"))
+    model = plain(engine)
+
+    def add(position, layer, index, weight, _, inputs, output):
+        W_enc, b_enc, threshold, W_dec = (
+            engine.dictionary.files.tensor(layer, name)[index]
+            for name in ("W_enc", "b_enc", "threshold", "W_dec")
+        )
+        pre = inputs[0][0, position] @ W_enc + b_enc
+        added = weight * (2 - pre * (pre > threshold)) * W_dec
+        return output.index_add(1, torch.tensor([position]), added[None, None])
+
+    def hook_edits(weights, position):
+        for (layer, index), weight in weights.items():
+            mlp = model.model.layers[layer].mlp
+            yield mlp.register_forward_hook(partial(add, position, layer, index, weight))
+
+    assert_same_gradient(engine, model, hook_edits)
