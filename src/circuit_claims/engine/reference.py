@@ -47,7 +47,7 @@ class ReferenceEngine(Engine):
         if not subject.transcoders:
             raise Unsupported("circuit-tracer needs transcoders, and this subject's features are neurons")
         try:
-            from circuit_claims.engine import tracer
+            from circuit_claims.engine.tracer import check_supported
         except Exception as error:  # packages that do not fit each other fail at import in any way
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:160]
             raise Unsupported(
@@ -55,7 +55,7 @@ class ReferenceEngine(Engine):
                 "install the circuit-tracer extra again, which brings the versions that it needs"
             ) from None
         super().__init__(subject, device, worker)
-        tracer.check_supported(self.dictionary)
+        check_supported(self.dictionary)
         self._replacement: Replacement | None = None
 
     def covering(self, layers: Collection[int]) -> Any:

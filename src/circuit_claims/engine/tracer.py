@@ -4,7 +4,7 @@ Its loaders would read the files again, by other rules: they know no adapters or
 TopK transcoders as ReLU. Importing this module imports circuit-tracer.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def check_supported(dictionary: Transcoders) -> None:
 class _Tokenizer(PreTrainedTokenizerFast):
     """With nothing frozen, circuit-tracer counts a prompt's tokens by tokenizing it, even if it is ids."""
 
-    def __call__(self, text: Any = None, *args: Any, **kwargs: Any) -> BatchEncoding:
+    def __call__(self, text: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(text, Tensor):
             return BatchEncoding({"input_ids": text.tolist()})
         return super().__call__(text, *args, **kwargs)
@@ -51,7 +51,8 @@ class Replacement:
         self._covered: set[int] = set()
         weights.config.architectures = [type(weights).__name__]  # by which it looks up the hooks
         weights.generation_config = GenerationConfig()  # greedy, whatever the checkpoint prefers
-        tokenizer = _Tokenizer(tokenizer_object=ours.backend_tokenizer, **ours.special_tokens_map)
+        special = ours.special_tokens_map
+        tokenizer = _Tokenizer(tokenizer_object=ours.backend_tokenizer, **special)  # type: ignore[no-untyped-call]
 
         # The steps of its `from_config`: no public constructor takes a model that is already loaded.
         self.model = NNSightReplacementModel(weights, tokenizer=tokenizer, dispatch=True)
@@ -67,40 +68,43 @@ class Replacement:
             self._covered.add(layer)
 
 
-def _fixed(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
-
-
-class _PerLayer(TranscoderSet):  # type: ignore[misc]
+class _PerLayer(TranscoderSet):
     def __init__(self, dictionary: Transcoders, sample_layer: int) -> None:
         config, size = dictionary.checkpoint.config, dictionary.size(sample_layer)
         has_skip = dictionary.files.optional(sample_layer, "W_skip") is not None
-        on_device = {"device": dictionary.device, "dtype": dictionary.dtype}
-        zeros = SingleLayerTranscoder(config.hidden_size, size, torch.relu, 0, has_skip, **on_device)
+        zeros = SingleLayerTranscoder(
+            config.hidden_size,
+            size,
+            torch.relu,
+            0,
+            has_skip,
+            device=dictionary.device,
+            dtype=dictionary.dtype,
+        )
         zeros.W_dec = zeros.W_enc  # one matrix of zeros serves both ends of every layer
         every_layer = dict.fromkeys(range(config.num_hidden_layers), zeros)
         super().__init__(every_layer, dictionary.input_hook, dictionary.output_hook, dictionary.name)
         self._dictionary = dictionary
 
     def fill(self, layer: int) -> None:
-        dictionary, width = self._dictionary, self._dictionary.checkpoint.config.hidden_size
-        if dictionary.size(layer) != self.d_transcoder:
+        dictionary = self._dictionary
+        width, size = dictionary.checkpoint.config.hidden_size, dictionary.size(layer)
+        if size != self.d_transcoder:
             raise Unsupported("circuit-tracer needs the same number of features in every layer")
+        activation: Callable[[Tensor], Tensor] = torch.relu
         if dictionary.k:
             activation = TopK(dictionary.k)
         elif (threshold := dictionary.threshold(layer)) is not None:
             activation = JumpReLU(threshold.clone())
-        else:
-            activation = torch.relu
         transcoder = SingleLayerTranscoder(
-            width, self.d_transcoder, activation, layer, self.skip_connection, device=torch.device("meta")
+            width, size, activation, layer, self.skip_connection, device=torch.device("meta")
         )
         for name, _ in list(transcoder.named_parameters(recurse=False)):
-            setattr(transcoder, name, _fixed(dictionary.tensor(layer, name)))
+            setattr(transcoder, name, nn.Parameter(dictionary.tensor(layer, name)))
         self.transcoders[layer] = transcoder.requires_grad_(False)
 
 
-class _CrossLayer(CrossLayerTranscoder):  # type: ignore[misc]
+class _CrossLayer(CrossLayerTranscoder):
     """Its two lazy readers know one layout on disk, so these read through our dictionary instead."""
 
     def __init__(self, dictionary: Transcoders, sample_layer: int) -> None:
@@ -120,7 +124,7 @@ class _CrossLayer(CrossLayerTranscoder):  # type: ignore[misc]
             dtype=dictionary.dtype,
         )
         if dictionary.k:
-            self.activation_function = TopK(dictionary.k)
+            self.activation_function = TopK(dictionary.k)  # type: ignore[assignment]
         self._dictionary = dictionary
         self._encoders = [self.b_enc.new_zeros(size, config.hidden_size)] * config.num_hidden_layers
 
@@ -129,7 +133,7 @@ class _CrossLayer(CrossLayerTranscoder):  # type: ignore[misc]
         self._encoders[layer] = dictionary.tensor(layer, "W_enc")
         self.b_enc.data[layer] = dictionary.tensor(layer, "b_enc")
         self.b_dec.data[layer] = dictionary.tensor(layer, "b_dec")
-        if self.skip_connection:
+        if self.W_skip is not None:
             self.W_skip.data[layer] = dictionary.tensor(layer, "W_skip").T
         if not dictionary.k and (threshold := dictionary.threshold(layer)) is not None:
             self.activation_function.threshold.data[layer] = threshold

@@ -1,6 +1,6 @@
 """The families of model that the engine runs, and the sites in a layer at which it reads and writes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from transformers import PretrainedConfig
@@ -72,7 +72,7 @@ _GEMMA = Architecture(
 ARCHITECTURES = {
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
-    "gemma3": replace(_GEMMA, decoder="model.language_model"),
+    "gemma3": _GEMMA,
     "gpt2": Architecture(
         decoder="transformer",
         blocks="h",

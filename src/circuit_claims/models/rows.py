@@ -31,14 +31,11 @@ class RowCache:
     def get(self, read: Read, layer: int, name: str, features: Sequence[int] | None = None) -> Tensor:
         """These features' rows, or with None the whole tensor. `read` is asked only for what is missing."""
         table = self._tables.pop((layer, name), None)
-        if table is None:
+        if table is None or (features is None and table.slots is not None):
             table = _Table(read(layer, name, features), _slots(features))
-        elif table.slots is not None:
-            if features is None:
-                table = _Table(read(layer, name, None), None)
-            elif missing := sorted(set(features) - table.slots.keys()):
-                slots = table.slots | {feature: len(table.rows) + i for i, feature in enumerate(missing)}
-                table = _Table(torch.cat([table.rows, read(layer, name, missing)]), slots)
+        elif features and table.slots is not None and (missing := sorted(set(features) - table.slots.keys())):
+            table.slots |= {feature: len(table.rows) + i for i, feature in enumerate(missing)}
+            table.rows = torch.cat([table.rows, read(layer, name, missing)])
         if table.rows.nbytes <= self.budget:
             self._tables[layer, name] = table
             while self.nbytes > self.budget:
