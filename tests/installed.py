@@ -21,7 +21,14 @@ ENGINE_TESTS = ["tests/test_engine.py", "tests/test_edits.py"]
 
 _LINES = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
 PINNED = dict(line.split("==") for line in _LINES if not line.startswith("#"))
-VERSION_5 = {"transformers": "5.17.0", "huggingface-hub": "1.33.0", "tokenizers": "0.23.2"}
+VERSION_5 = {
+    "transformers": "5.17.0",
+    "huggingface-hub": "1.33.0",
+    "tokenizers": "0.23.2",
+    "typer": "0.35.0",
+    "annotated-doc": "0.0.7",
+    "shellingham": "1.5.4",
+}
 
 
 @dataclass(frozen=True)
