@@ -4,12 +4,13 @@ Layer 0's attention copies a city's country to the final colon. Layer 1's MLP ha
 writes that country's ticker. Its transcoder splits each neuron in two features, among idle ones.
 """
 
+import shutil
 from dataclasses import dataclass
 
 import tomlkit
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.kit import tiny
 
@@ -69,12 +70,15 @@ class Flaws:
     own_lingers: bool = False  # INR stays second on every prompt
     negation_overshoots: bool = False  # negated features also push the injected ticker down
     misdirected: bool = False  # the features write, but nothing that the answer reads
+    wasteful: bool = False  # most of what the features write is idle, unlike what the others write
+    spills: bool = False  # India's features raise RUB more than INR
     outsider_writes_uk: bool = False
 
 
-def _model(folder, flaws):
+def _model(folder, flaws, of_features):
     vocab = tiny.save_tokenizer(folder, WORDS)
-    shape = {"hidden_size": WIDTH, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    shape = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 1}
+    shape["intermediate_size"] = FEATURES if of_features else 8
     config = transformers.LlamaConfig(**shape, vocab_size=len(vocab), rope_theta=1e12, eos_token_id=1)
     model = transformers.LlamaForCausalLM(config)
     w = {name.removeprefix("model.").removesuffix(".weight"): p.data for name, p in model.named_parameters()}
@@ -97,6 +101,10 @@ def _model(folder, flaws):
         w["layers.1.mlp.down_proj"][TICKER + i, i] = 1
         unembed[vocab[TICKERS[country]], TICKER + i] = 12
         unembed[vocab[TICKERS[country]], COUNTRY + i] = 9  # a path around the MLP, which zeroing leaves
+    if of_features:
+        W_enc, W_dec = _features(flaws)
+        w["layers.1.mlp.gate_proj"][:, COLON] = 20
+        w["layers.1.mlp.up_proj"][:], w["layers.1.mlp.down_proj"][:] = W_enc / 20, W_dec.T
     unembed[vocab[flaws.fallback], COLON] = 8
     for i, filler in enumerate(FILLERS):
         unembed[vocab[filler], COLON] = 6 - 0.2 * i
@@ -106,42 +114,69 @@ def _model(folder, flaws):
     model.save_pretrained(folder)
 
 
-def _transcoders(folder, flaws):
+def _features(flaws):
+    """The encoder and the decoder."""
     torch.manual_seed(0)
-    W_enc, W_dec, b_enc = torch.zeros(FEATURES, WIDTH), torch.zeros(FEATURES, WIDTH), torch.zeros(FEATURES)
+    W_enc, W_dec = torch.zeros(FEATURES, WIDTH), torch.zeros(FEATURES, WIDTH)
     for i in range(6):
         W_enc[i, COUNTRY + i // 2] = 1
         W_dec[i, TICKER + i // 2] = 0 if flaws.inert else 0.5
-    W_enc[6:, COLON] = 1  # always active, and of no consequence
-    W_dec[6:, SPARE:] = torch.randn(FEATURES - 6, WIDTH - SPARE) * 0.1
+    W_enc[6:, COLON] = 0.4  # always active, and of no consequence
+    W_dec[6:, SPARE:] = torch.randn(FEATURES - 6, WIDTH - SPARE) * 0.25
     if flaws.misdirected:
-        W_dec[:4] = W_dec[6:10]
+        W_dec[:4] = W_dec[6:10] * 0.4
+    if flaws.wasteful:
+        W_dec[:4, SPARE] = 2
+        W_dec[6:] = 0
+        W_dec[6:, TICKER:SPARE] = torch.randn(FEATURES - 6, 3) * 0.01
+    if flaws.spills:
+        W_dec[:2, TICKER + 2] = 0.7
     if flaws.outsider_writes_uk:
-        W_dec[4:6] = W_dec[2:4]
+        W_dec[4:6] = W_dec[2:4] + W_dec[4:6] / 2
     if flaws.dead:
         W_enc[:2] = 0
     if flaws.leaks or flaws.uk_needs_india:
-        W_enc[:2, COUNTRY + 1] = 0.5
+        W_enc[:2, COUNTRY + 1] = 0.6
     if flaws.uk_needs_india:
         W_dec[:2, TICKER + 1] = 0.5
     if flaws.weak_injection:
         W_dec[:2] *= 0.2
     if flaws.negation_overshoots:
         W_dec[:2, TICKER + 1] = 0.1
-    tensors = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": b_enc, "b_dec": torch.zeros(WIDTH)}
-    tiny.save_config(folder, ("mlp.hook_in", "mlp.hook_out"), layers=[1], n_layers=2)
-    save_file(
-        tensors | {"activation_function.threshold": torch.full((FEATURES,), 0.3)},
-        folder / "layer_1.safetensors",
-    )
+    return W_enc, W_dec
 
 
-def build(folder, name="planted", **flaws):
-    """Writes the model, its transcoders, study.toml and NAME.toml. Returns the options that select them."""
-    _model(folder / f"{name}-model", Flaws(**flaws))
-    _transcoders(folder / f"{name}-transcoders", Flaws(**flaws))
+def _transcoders(folder, flaws, kind):
+    W_enc, W_dec = _features(flaws)
+    tensors = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": torch.zeros(FEATURES), "b_dec": torch.zeros(WIDTH)}
+    settings = {"activation": "topk", "k": 12} if kind == "topk" else {}
+    if kind == "topk":
+        tensors["b_enc"][:6] = -0.01  # so that none of them ties at zero
+    else:
+        tensors["activation_function.threshold"] = torch.full((FEATURES,), 0.3)
+    tiny.save_config(folder, ("mlp.hook_in", "mlp.hook_out"), layers=[1], n_layers=2, **settings)
+    save_file(tensors, folder / "layer_1.safetensors")
+
+
+def build(folder, name="planted", kind="jumprelu", **flaws):
+    """Writes the model, its transcoders, study.toml and NAME.toml. Returns the options that select them.
+
+    With `kind="neurons"` there are no transcoders, and the MLP itself is made of their features.
+    """
+    _model(folder / f"{name}-model", Flaws(**flaws), of_features=kind == "neurons")
     subject = {"note": "Planted weights: no evidence about a real model.", "model": f"{name}-model"}
-    subject |= {"transcoders": f"{name}-transcoders", "supernodes": SUPERNODES}
-    (folder / f"{name}.toml").write_text(tomlkit.dumps(subject))
+    if kind != "neurons":
+        _transcoders(folder / f"{name}-transcoders", Flaws(**flaws), kind)
+        subject["transcoders"] = f"{name}-transcoders"
+    (folder / f"{name}.toml").write_text(tomlkit.dumps(subject | {"supernodes": SUPERNODES}))
     (folder / "study.toml").write_text(tomlkit.dumps(STUDY))
     return ["--study", str(folder / "study.toml"), "--subject", str(folder / f"{name}.toml")]
+
+
+def damage(source, copy, scales):
+    """Copies a model, and multiplies some of its tensors."""
+    shutil.copytree(source, copy)
+    weights = load_file(f"{copy}/model.safetensors")
+    for name, scale in scales.items():
+        weights[name] *= scale
+    save_file(weights, f"{copy}/model.safetensors", {"format": "pt"})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuit_claims.swap.rules import selective
+from circuit_claims.swap.rules import fires, selective
 
 pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
@@ -14,9 +14,9 @@ def test_baseline_gives_the_right_answer(baseline, check):
 
 
 @pytest.mark.claim("fires")
-def test_supernode_fires_on_its_own_members(baseline, check):
+def test_supernode_fires_on_its_own_members(lab, baseline, check):
     """A group's supernode is active on its own members."""
-    check(baseline.fires(baseline.own.name))
+    check(fires(lab, baseline))
 
 
 @pytest.mark.claim("selective")

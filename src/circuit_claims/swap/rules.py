@@ -8,7 +8,7 @@ from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.lab.result import Result
 from circuit_claims.swap.experiment import NEURON_RATIO, experiment
-from circuit_claims.swap.trial import trial
+from circuit_claims.swap.trial import Trial, trial
 
 
 def typical_strength(lab: Lab, group: str) -> float:
@@ -22,6 +22,25 @@ def is_alive(lab: Lab, group: str) -> Outcome:
     return exceeds(strength, 0, rule, f"mean {strength:.3g} on its own")
 
 
+def fires(lab: Lab, baseline: Trial) -> Outcome:
+    """Neurons are never zero, so for them firing means standing out from the other groups' members."""
+    own = baseline.own.name
+    if lab.subject.transcoders:
+        return baseline.fires(own)
+    rule = (
+        f"(neurons: a different rule) the summed absolute activation of {own} is over {1 / NEURON_RATIO:g} times "
+        "its mean on the other groups' members"
+    )
+    return exceeds(baseline.strength(own), _strength_elsewhere(lab, own) / NEURON_RATIO, rule)
+
+
+def _strength_elsewhere(lab: Lab, group: str) -> float:
+    others = (member for member, own in experiment(lab).study.members.items() if own != group)
+    return lab.once(
+        ("elsewhere", group), lambda: fmean(trial(lab, member).strength(group) for member in others)
+    )
+
+
 def selective(lab: Lab, result: Result, group: str) -> Outcome:
     """Whether `group`'s supernode stays off in `result`. A dead one is off everywhere, and is not selective."""
     if not (alive := is_alive(lab, group)):
@@ -29,7 +48,10 @@ def selective(lab: Lab, result: Result, group: str) -> Outcome:
     if lab.subject.transcoders:
         return result.silent(group)
     ratio = result.strength(group) / typical_strength(lab, group)
-    rule = f"(neurons: a different rule) {group} is below {NEURON_RATIO:g} of its mean strength on its own"
+    rule = (
+        f"(neurons: a different rule) the summed absolute activation of {group} is under {NEURON_RATIO:g} times "
+        "its mean on its own members"
+    )
     return exceeds(NEURON_RATIO, ratio, rule, f"ratio {ratio:.3f}")
 
 

@@ -1,0 +1,29 @@
+"""The post's rules never hold for the wrong reason: where an edit does nothing, or the model cannot do the task."""
+
+from pathlib import Path
+
+import circuit_claims
+from tests.kit import planted
+
+
+def test_neurons_that_are_as_active_everywhere_do_not_fire(verify, tmp_path):
+    options = planted.build(tmp_path, kind="neurons")
+    Path("planted.toml").write_text(
+        Path("planted.toml").read_text().replace("[1, 0], [1, 1]", "[1, 6], [1, 7]")
+    )
+    cases = verify(*options).cases("fires")
+    assert {id: case.holds for id, case in cases.items()} == {
+        "Mumbai": False,
+        "Delhi": False,
+        "London": True,
+        "Manchester": True,
+    }
+    assert "summed absolute activation of India is over 2 times" in cases["Delhi"].rule
+
+
+def test_a_negative_sum_is_not_above_zero(tmp_path):
+    planted.build(tmp_path, kind="neurons")
+    planted.damage("planted-model", "flipped", {"model.layers.1.mlp.up_proj.weight": -1})
+    for model, holds in (("planted-model", True), ("flipped", False)):
+        result = circuit_claims.load("planted.toml", model=model).run("in Delhi:", watch=["India"])
+        assert result.fires("India").holds is holds
