@@ -44,12 +44,12 @@ def test_every_claim_of_the_post_holds_on_the_planted_circuit(verify, options):
         ("swap", {"weak_injection": True}, "London-India"),
         ("swap-erases", {"own_lingers": True}, "Delhi-United Kingdom"),
         ("negation-beats-zeroing", {"negation_overshoots": True}, "Delhi-United Kingdom"),
-        ("beats-random-negation", {"inert": True}, "Delhi"),
-        ("beats-random-swap", {"misdirected": True}, "London-India"),
+        ("beats-random-negation", {"wasteful": True}, "Delhi"),
+        ("beats-random-swap", {"wasteful": True}, "London-India"),
         ("beats-shuffled-labels", {"inert": True}, "all"),
         ("outsiders-miss", {"outsider_writes_uk": True}, "Delhi-United Kingdom"),
-        ("beats-mean-difference", {"weak_injection": True}, None),
-        ("dose-response", {"inert": True}, "London-India"),
+        ("beats-mean-difference", {"wasteful": True}, "London-India"),
+        ("dose-response", {"spills": True}, "London-India"),
         ("inject-alone", {"weak_injection": True}, "London-India"),
         ("negate-alone", {"fallback": "GBP"}, "Delhi-United Kingdom"),
         ("leave-one-out", {"weak_injection": True}, "London-India"),
@@ -74,7 +74,6 @@ def test_a_broken_variant_is_refuted(verify, tmp_path, claim, flaws, case):
 def test_edits_that_do_nothing_pass_no_rule_that_an_edit_changes_something(verify, tmp_path):
     done = verify(*planted.build(tmp_path, inert=True), marks="gpu")
     held = {claim.id for claim in done.record.runs[0].claims if any(case.holds for case in claim.cases)}
-    about_no_change = {"negation-spares", "negate-alone", "outsiders-miss"}
     about_activations = {
         "baseline",
         "fires",
@@ -83,7 +82,7 @@ def test_edits_that_do_nothing_pass_no_rule_that_an_edit_changes_something(verif
         "drawn-prompts",
         "neighbours",
     }
-    assert held <= about_no_change | about_activations | {"engine-parity"}
+    assert held <= about_activations | {"engine-parity"}
 
 
 def test_a_wrong_baseline_leaves_nothing_to_break_spare_or_erase(verify, tmp_path):

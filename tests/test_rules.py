@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 import circuit_claims
 from tests.kit import planted
 
@@ -27,3 +29,13 @@ def test_a_negative_sum_is_not_above_zero(tmp_path):
     for model, holds in (("planted-model", True), ("flipped", False)):
         result = circuit_claims.load("planted.toml", model=model).run("in Delhi:", watch=["India"])
         assert result.fires("India").holds is holds
+
+
+@pytest.mark.parametrize("flaws", [{"inert": True}, {"misdirected": True}, {"weak_injection": True}])
+def test_what_an_edit_spares_or_beats_is_tested_only_where_it_does_something(verify, cli, tmp_path, flaws):
+    verdicts = verify(*planted.build(tmp_path, **flaws), "-k", "not parity", marks="gpu").verdicts()
+    vacuous = ["negation-spares", "negation-beats-zeroing", "negate-alone", "dose-response"]
+    vacuous += ["beats-random-negation", "beats-random-swap", "beats-mean-difference"]
+    assert [id for id in vacuous if verdicts[id] == "holds"] == []
+    assert (verdicts["negation-spares"], verdicts["negation-beats-zeroing"]) == ("not-tested", "not-tested")
+    assert "negation-spares holds" not in cli("cite", "out").text

@@ -3,7 +3,7 @@
 import pytest
 
 from circuit_claims import require
-from circuit_claims.swap.rules import becomes, is_alive
+from circuit_claims.swap.rules import becomes, require_breaking
 
 pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
@@ -26,6 +26,6 @@ def test_negation_falls_back(study, baseline, negated, check):
 def test_negation_spares_the_other_group(lab, baseline, other, other_negated, check):
     """Negating the other group's supernode leaves the answer as it was."""
     require(baseline.is_right(), "the baseline is wrong, so there is nothing to spare")
-    require(is_alive(lab, other.name), "negating a dead supernode spares everything")
+    require_breaking(lab, other.name)
     # Where the supernode is silent the edit is zero, so this follows from `selective`.
     check(other_negated.is_right().marked(implied=baseline.silent(other.name).holds))

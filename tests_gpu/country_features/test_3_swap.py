@@ -4,7 +4,7 @@ import pytest
 
 from circuit_claims import require
 from circuit_claims.swap import cases
-from circuit_claims.swap.rules import becomes, favours
+from circuit_claims.swap.rules import becomes, favours, require_potent
 
 pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
@@ -31,8 +31,9 @@ def test_swap_erases_the_own_answer(baseline, swap, check):
 
 
 @pytest.mark.claim("negation-beats-zeroing")
-def test_negation_beats_zeroing(swap, zero_swap, check):
+def test_negation_beats_zeroing(lab, swap, zero_swap, check):
     """With the injection on, negating the own supernode works more cleanly than zeroing it."""
+    require_potent(lab, swap.own.name)
     target = swap.injected.answer
     rule = f"the margin of {target} is larger with negation than with zeroing"
     check(favours(swap, zero_swap, target, rule))

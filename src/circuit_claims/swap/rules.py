@@ -3,11 +3,11 @@
 from dataclasses import replace
 from statistics import fmean
 
-from circuit_claims.errors import NotTested
+from circuit_claims.errors import NotTested, Untrusted
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.lab.result import Result
-from circuit_claims.swap.experiment import NEURON_RATIO, experiment
+from circuit_claims.swap.experiment import NEURON_RATIO, Condition, experiment
 from circuit_claims.swap.trial import Trial, trial
 
 
@@ -53,6 +53,40 @@ def selective(lab: Lab, result: Result, group: str) -> Outcome:
         "its mean on its own members"
     )
     return exceeds(NEURON_RATIO, ratio, rule, f"ratio {ratio:.3f}")
+
+
+def require_breaking(lab: Lab, group: str) -> None:
+    """For a rule that a negation spares something, which a negation that does nothing would pass."""
+    if not _negation_breaks(lab, group):
+        raise Untrusted(
+            f"negating {group} breaks none of its own members' answers, so it would spare anything"
+        )
+
+
+def require_potent(lab: Lab, group: str) -> None:
+    """For a rule that an edit beats another, or falls short: a supernode that does nothing passes by chance."""
+    if not (_negation_breaks(lab, group) or lab.once(("swaps", group), lambda: _swaps_both_ways(lab, group))):
+        raise Untrusted(
+            f"the {group} supernode does nothing: negating it breaks no answer, and it swaps none"
+        )
+
+
+def _negation_breaks(lab: Lab, group: str) -> bool:
+    own = experiment(lab).study.groups[group]
+    right = (member for member in own.members if trial(lab, member).is_right())
+    return any(trial(lab, member, Condition("negate", group)).avoids(own.answer) for member in right)
+
+
+def _swaps_both_ways(lab: Lab, group: str) -> bool:
+    study = experiment(lab).study
+
+    def works(member: str, other: str) -> bool:
+        target = study.groups[other].answer
+        swapped = trial(lab, member, Condition("swap", other)).predicts(target)
+        return swapped.holds and not already_gives(trial(lab, member), target)
+
+    into = any(works(member, group) for member, own in study.members.items() if own != group)
+    return into and any(works(m, other) for m in study.groups[group].members for other in study.others(m))
 
 
 def already_gives(clean: Result, *targets: str) -> bool:

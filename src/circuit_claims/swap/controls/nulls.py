@@ -117,7 +117,10 @@ def beats_shuffled_labels(lab: Lab) -> Outcome:
 
 
 def outsider_swaps(lab: Lab, member: str) -> dict[str, Result | None]:
-    """By outsider: the member with its own supernode negated and the outsider's injected, if it has one."""
+    """By outsider: the member with its own supernode negated and the outsider's injected.
+
+    None for an outsider that has no supernode, or whose supernode changes no member's answer.
+    """
     method = experiment(lab)
     study = method.study
 
@@ -141,7 +144,15 @@ def outsider_swaps(lab: Lab, member: str) -> dict[str, Result | None]:
         ]
 
     results = lab.generated("outsiders", build)
-    found = {name: results.get(member, label("outsider", name)) for name in study.outsiders}
+
+    def does_something(name: str) -> bool:
+        for each, own in study.members.items():
+            injected = results.get(each, label("outsider", name))
+            if injected and injected.prediction != trial(lab, each, Condition("negate", own)).prediction:
+                return True
+        return False
+
+    found = {n: results[member, label("outsider", n)] if does_something(n) else None for n in study.outsiders}
     if not any(found.values()):
-        raise NotTested("`discover` found no features for any outsider")
+        raise NotTested("`discover` found no features for any outsider that change an answer")
     return found
