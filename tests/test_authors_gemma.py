@@ -61,7 +61,7 @@ def test_the_posts_claims_get_the_authors_verdicts_and_our_controls_fail(verify)
     swaps = done.cases("swap")
     missed = {id for id, case in swaps.items() if not case.holds}
     assert (len(swaps), missed) == (12, {"London-India", "Bangalore-United Kingdom"})
-    refuted = ["every-donor", "inject-alone", "dose-response", "leave-one-out", "other-attributes"]
+    refuted = ["every-donor", "inject-alone", "dose-response", "leave-one-out"]
     assert {id: verdicts[id] for id in refuted} == dict.fromkeys(refuted, "refuted")
 
 

@@ -74,7 +74,8 @@ def test_a_counterexample_to_selectivity_is_shrunk(verify, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("answers", "verdict"), [(["INR", "GBP"], "holds"), (["Hindi", "English"], "refuted")]
+    ("answers", "verdict"),
+    [(["INR", "GBP"], "holds"), (["INR", "English"], "refuted"), (["Hindi", "English"], "not-tested")],
 )
 def test_other_attributes_holds_only_if_the_swap_reaches_them(verify, options, tmp_path, answers, verdict):
     attribute = {

@@ -34,11 +34,9 @@ def test_the_whole_suite_runs_on_four_layers_and_random_weights_do_not_pass(veri
     assert layers == [f"mwhanna/gemma-scope-transcoders/layer_{i}.safetensors" for i in (18, 20, 21, 23)]
     [run], verdicts = done.record.runs, done.verdicts()
     assert (done.code, done.record.status) == (1, "complete")
-    assert {verdicts[id] for id in ("baseline", "swap", "matches-author", "authors-transcoders")} == {
-        "refuted"
-    }
-    assert verdicts["engine-parity"] == "holds"
-    assert "--download-all" in done.cases("beats-shuffled-labels")["all"].why
+    assert {verdicts[id] for id in ("baseline", "matches-author", "authors-transcoders")} == {"refuted"}
+    assert (verdicts["swap"], verdicts["engine-parity"]) == ("not-tested", "holds")
+    assert "--download-all" in done.cases("outsiders-miss")["London-India"].why
     assert run.provenance.model == {
         "name": "google/gemma-2-2b",
         "revision": gemma.SUBJECT.model.split("@")[1],

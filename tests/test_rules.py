@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 import circuit_claims
 from tests.kit import planted
@@ -39,3 +40,23 @@ def test_what_an_edit_spares_or_beats_is_tested_only_where_it_does_something(ver
     assert [id for id in vacuous if verdicts[id] == "holds"] == []
     assert (verdicts["negation-spares"], verdicts["negation-beats-zeroing"]) == ("not-tested", "not-tested")
     assert "negation-spares holds" not in cli("cite", "out").text
+
+
+def test_a_model_that_cannot_do_the_task_refutes_no_swap_and_gives_nothing_to_discover(verify, cli, options):
+    Path("study.toml").write_text(tomlkit.dumps(planted.STUDY | {"template": "in {city};"}))
+    verdicts = verify(*options, "-k", "not parity", marks="gpu").verdicts()
+    assert verdicts["baseline"] == "refuted"
+    swaps = ["swap", "headline", "inject-alone", "every-donor", "held-out-swap", "beats-shuffled-labels"]
+    assert {id: verdicts[id] for id in swaps} == dict.fromkeys(swaps, "not-tested")
+    done = cli("discover", "--study=study.toml", "--subject=planted.toml", "--out=found.toml")
+    assert (done.code, "gets no discovery member's answer right" in done.text) == (2, True)
+    assert not Path("found.toml").exists()
+
+
+def test_members_that_already_give_the_target_are_counted_as_not_tested_everywhere(verify, cli, tmp_path):
+    options = planted.build(tmp_path, fallback="GBP", forgets="Delhi")
+    done = verify(*options, "-k", "templates", marks="gpu")
+    assert done.cases("other-templates")["other"].untested == ["Delhi-United Kingdom"]
+    assert "holds: 1 of 1 (1 part not tested)" in done.text
+    assert "other-templates holds: 1 of 1 (1 part not tested)" in cli("cite", "out").text
+    assert "1 part not tested" in (done.folder / "report.html").read_text()

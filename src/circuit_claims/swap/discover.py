@@ -17,7 +17,7 @@ from torch import Tensor
 
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.errors import ClaimsError
-from circuit_claims.lab.result import Result
+from circuit_claims.lab.result import Result, describe_prediction
 from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.spec.request import Feature, Request
 from circuit_claims.spec.subject import ForStudy
@@ -42,6 +42,8 @@ class Settings:
     probes: int = 8
     """Swaps into a group, and half as many out of it, on which a change is tried."""
     seed: int = 0
+    insist: bool = False
+    """Whether to fail if the model cannot do the task. Controls search under wrong labels on purpose."""
 
 
 class _Candidate(NamedTuple):
@@ -56,7 +58,13 @@ def discover(engine: FastEngine, study: SwapStudy, settings: Settings = Settings
     members = study.looked_at
     method = Experiment(study, engine.subject.model_copy(update={"supernodes": dict.fromkeys(members, ())}))
     requests = [method.request(m, "baseline", (), group) for group in members for m in members[group]]
-    right = {m.member for m in engine.measure(requests, study.answers) if Result(m).predicts(*m.answers)}
+    baselines = engine.measure(requests, study.answers)
+    right = {m.member for m in baselines if Result(m).predicts(*m.answers)}
+    if settings.insist and not right:
+        raise ClaimsError(
+            f"{engine.checkpoint.name} gets no discovery member's answer right, so there is nothing to find: on "
+            f"{baselines[0].prompt!r} it {describe_prediction(baselines[0])}. Try another template or model"
+        )
     usable = {group: [m for m in names if m in right] for group, names in members.items()}
     shown = {group: usable[group] or list(members[group]) for group in members}
     shortlists, donors = _shortlist(engine, study, members, shown, settings)

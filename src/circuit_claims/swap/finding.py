@@ -10,6 +10,7 @@ from circuit_claims.spec.finding import Finding, Fixture
 from circuit_claims.swap import cases
 from circuit_claims.swap.cases import MemberAndGroup, OneMember
 from circuit_claims.swap.experiment import Condition, experiment
+from circuit_claims.swap.rules import require_task
 from circuit_claims.swap.study import SwapStudy
 from circuit_claims.swap.trial import Side, Trial, side, trial
 
@@ -43,11 +44,13 @@ def other_negated(lab: Lab, case: MemberAndGroup) -> Trial:
 
 def swap(lab: Lab, case: MemberAndGroup) -> Trial:
     """With its own supernode negated, and the other's injected."""
+    require_task(lab)
     return trial(lab, case.member, Condition("swap", case.other))
 
 
 def zero_swap(lab: Lab, case: MemberAndGroup) -> Trial:
     """With its own supernode set to zero, and the other's injected."""
+    require_task(lab)
     return trial(lab, case.member, Condition("zero-swap", case.other))
 
 

@@ -10,6 +10,8 @@ from circuit_claims.lab.result import Result
 from circuit_claims.swap.experiment import NEURON_RATIO, Condition, experiment
 from circuit_claims.swap.trial import Trial, trial
 
+CANNOT_DO_THE_TASK = "the model gets no member's answer right, so there is nothing to swap"
+
 
 def typical_strength(lab: Lab, group: str) -> float:
     """A supernode's mean summed absolute activation on its own members. Zero means that it is dead."""
@@ -53,6 +55,13 @@ def selective(lab: Lab, result: Result, group: str) -> Outcome:
         "its mean on its own members"
     )
     return exceeds(NEURON_RATIO, ratio, rule, f"ratio {ratio:.3f}")
+
+
+def require_task(lab: Lab) -> None:
+    """A swap that fails on a model that cannot do the task says nothing about the features."""
+    members = experiment(lab).study.members
+    if not lab.once("can do the task", lambda: any(trial(lab, member).is_right() for member in members)):
+        raise Untrusted(CANNOT_DO_THE_TASK)
 
 
 def require_breaking(lab: Lab, group: str) -> None:

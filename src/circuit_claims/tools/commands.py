@@ -81,7 +81,11 @@ def discover(arguments: Namespace) -> None:
             print(printable(line))
         found = {"supernodes": picked.supernodes}
     else:
-        found = dict(search.discover(engine, study, search.Settings(arguments.features, arguments.contrasts)))
+        found = dict(
+            search.discover(
+                engine, study, search.Settings(arguments.features, arguments.contrasts, insist=True)
+            )
+        )
     pinned = {"model": engine.checkpoint.repository.pinned(), "transcoders": engine.dictionary.pinned()}
     note = source.note if source.transcoders and not arguments.transcoders else engine.dictionary.caveat()
     with explained(out):

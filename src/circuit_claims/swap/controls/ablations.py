@@ -7,7 +7,7 @@ from circuit_claims.lab.outcome import Outcome, every
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.request import Feature, Request
 from circuit_claims.swap.experiment import Edits, Experiment, experiment, label
-from circuit_claims.swap.rules import favours
+from circuit_claims.swap.rules import favours, require_task
 from circuit_claims.swap.study import Scales
 from circuit_claims.swap.trial import Side
 
@@ -45,6 +45,7 @@ def _requests(method: Experiment, member: str, other: str) -> list[Request]:
 
 
 def _results(lab: Lab) -> Results:
+    require_task(lab)
     method = experiment(lab)
     return lab.batch(
         "ablations", lambda: [r for pair in method.study.pairs for r in _requests(method, *pair)]

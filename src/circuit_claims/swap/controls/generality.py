@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from circuit_claims.errors import Untrusted
 from circuit_claims.lab.lab import Lab, Results
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.request import Request
 from circuit_claims.swap.experiment import Experiment, experiment, label
-from circuit_claims.swap.rules import already_gives
+from circuit_claims.swap.rules import CANNOT_DO_THE_TASK, already_gives, require_task
 from circuit_claims.swap.study import fill
 from circuit_claims.swap.trial import Side
 
@@ -39,6 +40,7 @@ def clean(lab: Lab, member: str) -> Result:
 
 
 def held_out_swap(lab: Lab, member: str, other: Side) -> Result:
+    require_task(lab)
     return _other_members(lab)[member, label("held-out-swap", other.name)]
 
 
@@ -82,11 +84,14 @@ def _swaps(
             for kind, edits in (("clean", ()), ("swap", method.swap(method.study.members[member], other)))
         ]
 
-    results, outcomes = lab.batch(setting, build, among), {}
+    results, outcomes, any_right = lab.batch(setting, build, among), {}, False
     for member, other in method.study.pairs:
         before, after = (results[member, label(setting, kind, other)] for kind in ("clean", "swap"))
+        any_right |= before.prediction in answers[method.study.members[member]]
         already = already_gives(before, *answers[other])
         outcomes[f"{member}-{other}"] = None if already else after.predicts(*answers[other])
+    if not any_right:
+        raise Untrusted(f"asked in this way, {CANNOT_DO_THE_TASK}")
     return outcomes
 
 

@@ -12,7 +12,7 @@ from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request
 from circuit_claims.spec.subject import ForStudy
 from circuit_claims.swap.experiment import Condition, experiment, label
-from circuit_claims.swap.rules import already_gives, known_margin
+from circuit_claims.swap.rules import already_gives, known_margin, require_task
 from circuit_claims.swap.study import Group, SwapStudy
 from circuit_claims.swap.trial import Trial, trial
 
@@ -89,6 +89,7 @@ def _shuffled(study: SwapStudy, seed: int) -> SwapStudy:
 
 def beats_shuffled_labels(lab: Lab) -> Outcome:
     """Counts the swaps that work with the real supernodes, and with those found after each shuffle."""
+    require_task(lab)
     method = experiment(lab)
     study = method.study
 
