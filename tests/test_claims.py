@@ -12,6 +12,22 @@ from tests.kit import planted
 
 POST = ["baseline", "fires", "selective", "negation-breaks", "negation-fallback", "negation-spares"]
 POST += ["headline", "swap", "swap-erases", "negation-beats-zeroing"]
+HEALTHY = {}
+
+
+@pytest.fixture
+def healthy(verify, tmp_path):
+    """A run of every claim on a sound circuit, made once for each kind of feature."""
+
+    def run(kind):
+        if kind not in HEALTHY:
+            options = planted.build(
+                tmp_path, "healthy", kind, noisy_mlp=True
+            )  # or a mean difference would win
+            HEALTHY[kind] = verify(*options, "-k", "not setup", marks="gpu", out="healthy")
+        return HEALTHY[kind]
+
+    return run
 
 
 def test_every_claim_of_the_post_holds_on_the_planted_circuit(verify, options):
@@ -62,12 +78,15 @@ def test_every_claim_of_the_post_holds_on_the_planted_circuit(verify, options):
         ("neighbours", {"lahore_is_indian": True}, "Lahore-India"),
     ],
 )
-def test_a_broken_variant_is_refuted(verify, tmp_path, claim, flaws, case):
-    options = planted.build(tmp_path, **flaws)
+@pytest.mark.parametrize("kind", ["jumprelu", "topk", "neurons"])
+def test_a_case_that_holds_is_refuted_on_a_broken_variant(
+    verify, healthy, tmp_path, kind, claim, flaws, case
+):
+    assert healthy(kind).cases(claim)[case].holds
+    options = planted.build(tmp_path, kind=kind, **flaws)
     (tmp_path / "study.toml").write_text(tomlkit.dumps(planted.STUDY | {"claims": [claim]}))
     done = verify(*options, "--strict", "-k", "not setup", marks="gpu")
-    assert done.verdicts()[claim] == "refuted"
-    assert case is None or done.cases(claim)[case].holds is False
+    assert (done.verdicts()[claim], done.cases(claim)[case].holds) == ("refuted", False)
     assert done.code == 1
 
 

@@ -15,7 +15,7 @@ from tests.kit import planted
 
 def test_the_controls_pass_a_real_circuit_and_replay_to_the_same_verdicts(verify, options):
     done = verify(*options, marks="gpu", figures=True)
-    # The planted features are the mean difference itself, so neither beats the other by more than rounding.
+    # This MLP writes nothing but tickers, so no features can beat its mean difference.
     assert {id for id, verdict in done.verdicts().items() if verdict != "holds"} <= {
         "beats-mean-difference",
         "snapshot",

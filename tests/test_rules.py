@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import tomlkit
 
 import circuit_claims
 from tests.kit import planted
@@ -43,7 +42,7 @@ def test_what_an_edit_spares_or_beats_is_tested_only_where_it_does_something(ver
 
 
 def test_a_model_that_cannot_do_the_task_refutes_no_swap_and_gives_nothing_to_discover(verify, cli, options):
-    Path("study.toml").write_text(tomlkit.dumps(planted.STUDY | {"template": "in {city};"}))
+    Path("study.toml").write_text(Path("study.toml").read_text().replace("INR", "CHF").replace("GBP", "CAD"))
     verdicts = verify(*options, "-k", "not parity", marks="gpu").verdicts()
     assert verdicts["baseline"] == "refuted"
     swaps = ["swap", "headline", "inject-alone", "every-donor", "held-out-swap", "beats-shuffled-labels"]

@@ -72,6 +72,7 @@ class Flaws:
     misdirected: bool = False  # the features write, but nothing that the answer reads
     wasteful: bool = False  # most of what the features write is idle, unlike what the others write
     spills: bool = False  # India's features raise RUB more than INR
+    noisy_mlp: bool = False  # on India's cities, the MLP also writes much that nothing reads
     outsider_writes_uk: bool = False
 
 
@@ -101,6 +102,7 @@ def _model(folder, flaws, of_features):
         w["layers.1.mlp.down_proj"][TICKER + i, i] = 1
         unembed[vocab[TICKERS[country]], TICKER + i] = 12
         unembed[vocab[TICKERS[country]], COUNTRY + i] = 9  # a path around the MLP, which zeroing leaves
+    w["layers.1.mlp.down_proj"][SPARE, 0] = 3 * flaws.noisy_mlp
     if of_features:
         W_enc, W_dec = _features(flaws)
         w["layers.1.mlp.gate_proj"][:, COLON] = 20
@@ -129,6 +131,8 @@ def _features(flaws):
         W_dec[:4, SPARE] = 2
         W_dec[6:] = 0
         W_dec[6:, TICKER:SPARE] = torch.randn(FEATURES - 6, 3) * 0.01
+    if flaws.noisy_mlp:
+        W_enc[6, COUNTRY], W_dec[6, SPARE] = 1, 3
     if flaws.spills:
         W_dec[:2, TICKER + 2] = 0.7
     if flaws.outsider_writes_uk:
@@ -151,7 +155,7 @@ def _transcoders(folder, flaws, kind):
     tensors = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": torch.zeros(FEATURES), "b_dec": torch.zeros(WIDTH)}
     settings = {"activation": "topk", "k": 12} if kind == "topk" else {}
     if kind == "topk":
-        tensors["b_enc"][:6] = -0.01  # so that none of them ties at zero
+        tensors["b_enc"][:4] = -0.01  # where too few features fire, Russia's make up the number
     else:
         tensors["activation_function.threshold"] = torch.full((FEATURES,), 0.3)
     tiny.save_config(folder, ("mlp.hook_in", "mlp.hook_out"), layers=[1], n_layers=2, **settings)
