@@ -5,6 +5,8 @@ import pytest
 import circuit_claims
 from circuit_claims import Edit, Watch
 from circuit_claims.extras import installed
+from circuit_claims.files import sha256
+from circuit_claims.swap import agreement
 from tests.kit import authors_gemma, gemma
 
 CITIES = authors_gemma.printed()
@@ -51,8 +53,17 @@ def test_every_printed_number_comes_out_in_bfloat16():
                 assert (text.strip(), close) in found, (city, condition)  # ties may come in either order
 
 
-def test_the_posts_claims_get_the_authors_verdicts_and_our_controls_fail(verify):
+def test_the_first_run_exits_0_with_the_authors_verdicts_though_our_controls_fail(verify, files, monkeypatch):
+    published = circuit_claims.load("gemma-2-2b").authors.file.transcoder_sha256
+    as_published = {
+        sha256(files / f"transcoders/layer_{i}.safetensors"): digest for i, digest in published.items()
+    }
+    monkeypatch.setattr(
+        agreement, "sha256", lambda path: as_published[sha256(path)]
+    )  # no mock can have these
     done = verify("--subject", "gemma-2-2b", marks="gpu")
+    assert (done.code, done.record.status, "refuted: 10 of 12 hold" in done.text) == (0, "complete", True)
+    assert done.verdicts().get("engine-parity") == ("holds" if installed("circuit-tracer") else None)
     verdicts = done.verdicts()
     holding = ["baseline", "fires", "selective", "negation-breaks", "negation-fallback", "negation-spares"]
     holding += ["headline", "swap-erases", "negation-beats-zeroing", "matches-author"]
@@ -63,9 +74,3 @@ def test_the_posts_claims_get_the_authors_verdicts_and_our_controls_fail(verify)
     assert (len(swaps), missed) == (12, {"London-India", "Bangalore-United Kingdom"})
     refuted = ["every-donor", "inject-alone", "dose-response", "leave-one-out"]
     assert {id: verdicts[id] for id in refuted} == dict.fromkeys(refuted, "refuted")
-
-
-@pytest.mark.skipif(not installed("circuit-tracer"), reason="needs the circuit-tracer extra")
-def test_circuit_tracer_gives_the_same_numbers(verify):
-    done = verify("--subject", "gemma-2-2b", "--reference", "-k", "parity", marks="gpu")
-    assert done.verdicts()["engine-parity"] == "holds"
