@@ -1,6 +1,8 @@
 """pytest loads this file in a claim run too, so importing it must be cheap and change nothing."""
 
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,5 +108,18 @@ def verify(cli, tmp_path, monkeypatch):
             done = cli("verify", *arguments, "--out", out, "-m", marks, "-q", "--assert=plain")
         done.folder = tmp_path / out
         return done
+
+    return run
+
+
+@pytest.fixture
+def run_pytest(tmp_path):
+    """pytest as a user runs it on their own project, in a process of its own."""
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--claims-out=out"]
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
+        assert "INTERNALERROR" not in done.stdout + done.stderr
+        return Done(done.returncode, done.stdout + done.stderr, tmp_path / "out")
 
     return run

@@ -1,29 +1,25 @@
-"""The plugin as a user meets it: known failures, snapshots, checkpoints, own claims, and other projects."""
+"""The plugin as a user meets it: known failures, snapshots, checkpoints and workers."""
 
 import json
 import shutil
 import socket
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+import circuit_claims
 from circuit_claims.models.checkpoint import Checkpoint
-from circuit_claims.record.reading import read_record
 from tests.kit import planted
+
+LAYER = "planted-transcoders/layer_1.safetensors"
 
 
 def append(path, text):
     Path(path).write_text(Path(path).read_text() + text)
-
-
-def run_pytest(*arguments):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +94,46 @@ def test_snapshots_lie_beside_the_subject_and_catch_a_change(verify, options, tm
     planted.build(tmp_path, negation_overshoots=True)
     done = verify(*options, "-k", "snapshot")
     assert (done.code, "refuted: snapshot[Delhi]" in done.text) == (1, True)
+    assert (
+        done.verdicts()["snapshot"]
+        == verify("--subject=out", out="again").verdicts()["snapshot"]
+        == "refuted"
+    )
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{}")])
+def test_one_snapshot_that_is_missing_or_damaged_fails(verify, options, damage):
+    assert verify(*options, "--snapshot-update", "-k", "snapshot").code == 0
+    damage(Path("planted.snapshots/planted/London.json"))
+    done = verify(*options)
+    assert (done.code, done.cases("snapshot")["London"].holds) == (1, False)
+    assert verify(*options, "--snapshot-update").code == verify(*options).code == 0
+
+
+@pytest.mark.parametrize(("threshold", "code"), [(1.0, 0), (0.5, 1)])
+def test_a_feature_that_rounding_carries_across_its_threshold_is_no_failure(verify, options, threshold, code):
+    """India's second feature is just over 1 when the snapshots are taken, and then falls silent."""
+
+    def rewrite(scale):
+        tensors = load_file(LAYER)
+        tensors["activation_function.threshold"][1], tensors["W_enc"][1, planted.COUNTRY] = threshold, scale
+        save_file(tensors, LAYER)
+
+    activation = circuit_claims.load("planted.toml").run("in Delhi:", watch=["India"]).activations("India")[1]
+    rewrite(1.0002 / activation)
+    assert verify(*options, "--snapshot-update", "-k", "snapshot").code == 0
+    rewrite((threshold - 0.0002) / activation)
+    done = verify(*options, "-k", "snapshot")
+    assert done.code == code
+    assert ("swap:India" in done.cases("snapshot")["London"].untested) == (code == 0)  # its donor's feature
+
+
+def test_a_failed_update_on_two_workers_writes_no_subjects_snapshots(verify, options, tmp_path):
+    planted.build(tmp_path, "second", inert=True)
+    assert verify(*options, "--subject=second.toml", "--snapshot-update", "-n", "2").code == 1
+    assert not list(tmp_path.glob("*.snapshots"))
+    assert verify(*options, "--snapshot-update", "-n", "2").code == 0
+    assert len(snapshots()) == 4
 
 
 @pytest.mark.parametrize("fault", ["corrupt", "refuted"])
@@ -174,74 +210,3 @@ def test_workers_merge_into_the_serial_record(verify, options, tmp_path, request
     )
     assert verify(*both, out="serial").code == verify(*both, *spread, out="spread").code == 1
     assert comparable("spread") == comparable("serial")
-
-
-OWN = """
-import pytest
-from circuit_claims import Edit, exceeds
-claim = pytest.mark.claim.with_args(subject="planted.toml")
-
-@claim("constant")
-@pytest.mark.parametrize("value", [2, 0])
-def test_constant(lab, check, value):
-    "Setting the features gives INR."
-    check(lab.run("at home:", Edit(features=lab.supernode("India"), value=value), answers=["INR"]).predicts("INR"))
-
-@claim("forgetful")
-def test_without_a_check(lab, check):
-    lab.run("at home:")
-
-@claim("swallowed")
-def test_that_catches_its_refutation(check):
-    with pytest.raises(AssertionError):
-        check(exceeds(0, 1, "zero is above one"))
-
-@claim("crashes")
-def test_that_crashes_after_its_check(check):
-    check(exceeds(1, 0, "one is above zero"))
-    raise KeyError
-
-def test_ordinary():
-    assert 1 + 1 == 2
-"""
-
-
-def test_a_users_own_claims_land_in_the_record_and_cannot_pass_by_accident(options):
-    Path("test_mine.py").write_text(OWN)
-    done = run_pytest("--claims-out=out", "--strict-markers")
-    [run] = read_record(Path("out")).runs
-    cases = {(claim.id, case.id): case.holds for claim in run.claims for case in claim.cases}
-    assert cases == {
-        ("constant", "2"): True,
-        ("constant", "0"): False,
-        ("forgetful", "all"): None,
-        ("swallowed", "all"): False,
-        ("crashes", "all"): None,
-    }
-    assert "4 failed, 2 passed" in done.stdout
-    assert run.claim("constant").wording in Path("out/report.html").read_text()
-    assert run.provenance.command == "pytest test_mine.py --claims-subject=planted.toml"
-
-
-def test_an_unrelated_project_notices_nothing():
-    Path("conftest.py").write_text(
-        "def pytest_addoption(parser):\n    parser.addoption('--model')\n    parser.addoption('--device')\n"
-    )
-    Path("pytest.ini").write_text("[pytest]\nmarkers =\n    gpu\n    claim\n")
-    test = """
-        import sys, pytest
-
-        @pytest.mark.gpu
-        @pytest.mark.claim("insurance")
-        def test_theirs(request):
-            assert request.config.option.model == "m"
-            assert not {"torch", "circuit_claims.lab.lab"} & set(sys.modules)
-            with pytest.raises(pytest.FixtureLookupError):
-                request.getfixturevalue("check")
-    """
-    Path("test_theirs.py").write_text(textwrap.dedent(test))
-    arguments = ["-m", "gpu", "--model", "m", "--device", "d"]
-    ours, without = run_pytest(*arguments), run_pytest(*arguments, "-p", "no:circuit_claims")
-    assert ours.returncode == 0
-    assert ours.stdout.rpartition(" in ")[0] == without.stdout.rpartition(" in ")[0]
-    assert not Path("claim-runs").exists()
