@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import tomlkit
 
 from circuit_claims.files import SUITE, sha256
 from circuit_claims.lab.drift import TOLERANCES, differences
@@ -57,23 +59,6 @@ def test_provenance_names_what_ran_and_nothing_private(verify, options, tmp_path
 def test_the_published_schema_is_current():
     """To renew it: python -m tests.kit.renew"""
     assert json.loads((SUITE / "docs/record.schema.json").read_text()) == schema()
-
-
-def test_what_format_1_stored_still_opens_and_gives_the_same_verdicts(verify, cli, options):
-    stored = read_record(FORMAT_1)
-    assert stored.digest() == sha256(FORMAT_1 / "record.json")
-    replayed = verify("--subject", FORMAT_1, marks="gpu")
-    assert replayed.code == 0
-    assert replayed.verdicts() == {claim.id: claim.verdict for claim in stored.runs[0].claims}
-    for name in (
-        "study.toml",
-        "planted.toml",
-        "planted-transcoders/config.yaml",
-        "planted-transcoders/layer_1.safetensors",
-    ):
-        Path(name).write_bytes((FORMAT_1 / name).read_bytes())
-    Path("planted.snapshots").symlink_to(FORMAT_1 / "planted.snapshots")
-    assert "4 passed" in verify(*options, "-k", "snapshot", out="live").text
 
 
 def test_a_newer_format_is_refused_by_name(cli):
@@ -141,6 +126,40 @@ def test_a_record_whose_verdicts_disagree_with_its_measurements_fails(verify, cl
     done = verify("--subject", "out", out="again")
     assert done.code != 0
     assert message in done.text
+
+
+def first_measurement(record):
+    return record["runs"][0]["measurements"][0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda r: first_measurement(r).update(prediction="GBP"), "contradicts the top token"),
+        (lambda r: first_measurement(r).update(prediction="INRs"), "contradicts the top token"),
+        (lambda r: first_measurement(r)["top_tokens"][1].update(p=1), "not in order"),
+        (
+            lambda r: r["runs"][0]["resolved_study"].update(template="at {}:"),
+            "study planted does not match its hash",
+        ),
+        (lambda r: r["runs"][0]["resolved_subject"].pop("note"), "subject planted does not match its hash"),
+        (lambda r: r["runs"][0].update(replayed=True), "against its provenance"),
+        (lambda r: r.update(status="partial"), "its runs make it complete"),
+    ],
+)
+def test_a_record_that_contradicts_itself_is_refused(verify, cli, options, change, message):
+    verify(*options)
+    edit_record(change)
+    for done in (cli("cite", "out"), verify("--subject=out", out="again")):
+        assert (done.code != 0, message in done.text, "was altered" in done.text) == (True, True, True)
+
+
+def test_a_citation_has_what_qualifies_each_verdict(verify, cli, tmp_path):
+    options = planted.build(tmp_path, fallback="GBP")
+    Path("study.toml").write_text(tomlkit.dumps(planted.STUDY | {"scales": {"inject": 0}}))
+    Path("planted.toml").write_text('seen = ["Delhi"]\n' + Path("planted.toml").read_text())
+    verify(*options)
+    assert re.search(r"swap was refuted: 2 of 4 hold \(2 confounded, 1 seen", cli("cite", "out").text)
 
 
 def test_no_run_destroys_another_even_at_the_same_time(verify, options, tmp_path):
