@@ -183,6 +183,22 @@ def test_a_tie_refutes_both_ways():
         becomes(result("USD", 0, 0), result("INR", 1, 1), "INR")
 
 
+def test_a_tie_between_allowed_answers_holds():
+    def tied(*spellings):
+        tokens = [Token(id=i, text=text, p=0.3, spells=text) for i, text in enumerate(spellings)]
+        tokens.append(Token(id=9, text="X", p=0.05))
+        numbers = {"answers": dict.fromkeys(spellings, 0.3), "margins": dict.fromkeys(spellings, 0)}
+        return Result(
+            Request(prompt="p").answered(
+                prediction="USD", lead=0, top_tokens=tokens, activations={}, **numbers
+            )
+        )
+
+    assert tied("USD", "EUR").predicts("USD", "EUR")
+    assert not tied("USD", "EUR").predicts("USD")
+    assert not tied("USD", "EUR", "INR").predicts("USD", "EUR")
+
+
 def test_an_answer_that_runs_on_is_not_predicted_and_has_no_margin():
     outcome = result("INRs", 2, 2).predicts("INR")
     assert (outcome.holds, outcome.margin) == (False, None)
