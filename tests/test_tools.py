@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import tomlkit
+from safetensors.torch import load_file, save_file
 
 import circuit_claims
 from circuit_claims.engine.fast import FastEngine
@@ -18,6 +19,14 @@ def test_discover_finds_the_planted_features_without_seeing_a_tested_member(
 ):
     from circuit_claims.models.tokens import Vocabulary
 
+    # The strongest of India's selective features writes nothing that the answer reads, so only edits tell.
+    tensors = load_file("planted-transcoders/layer_1.safetensors")
+    tensors["W_enc"][6], tensors["W_dec"][6] = (
+        9 * tensors["W_enc"][0],
+        tensors["W_dec"][0].roll(planted.SPARE),
+    )
+    tensors["W_dec"][6, planted.TICKER] = -0.05
+    save_file(tensors, "planted-transcoders/layer_1.safetensors")
     with monkeypatch.context() as patch:
         prompts, prompt = set(), Vocabulary.prompt
         patch.setattr(Vocabulary, "prompt", lambda self, text: prompts.add(text) or prompt(self, text))
