@@ -81,12 +81,6 @@ class Answers:
         self._beginnings = frozenset(answer[:n] for answer in self._whole for n in range(len(answer) + 1))
         self._cuts: dict[tuple[str, Separator | None], Cut] = {}
 
-    def __contains__(self, text: str) -> bool:
-        return text in self._whole
-
-    def may_become_one(self, text: str) -> bool:
-        return text.lstrip(" ").rstrip(HALF_A_CHARACTER) in self._beginnings
-
     def cut(self, text: str, separator: Separator | None = None) -> Cut:
         if (text, separator) not in self._cuts:
             self._cuts[text, separator] = self._cut(text.lstrip(" "), separator)
@@ -94,7 +88,8 @@ class Answers:
 
     def _cut(self, text: str, separator: Separator | None) -> Cut:
         end = max((n for n in range(len(text) + 1) if text[:n] in self._whole), default=0)
-        may_grow = self.may_become_one(text) or not text.rstrip(HALF_A_CHARACTER)
+        whole_characters = text.rstrip(HALF_A_CHARACTER)
+        may_grow = not whole_characters or whole_characters in self._beginnings
         while _CARRIES_ON.match(text, end):
             if end and separator and (match := separator.pattern.match(text, end, partial=True)):
                 return Cut(text[:end], not (may_grow or match.partial), awaits_question=match.partial)

@@ -5,13 +5,14 @@ Both engines use this, so they differ only in how they compute a distribution.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_claims.engine.boundary import Answers, separator_of
+from circuit_claims.engine.boundary import HALF_A_CHARACTER, Answers, separator_of
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.tokens import Tokens, Vocabulary
 from circuit_claims.spec.request import Request, Token
@@ -114,8 +115,7 @@ class Reader:
 
     def __init__(self, vocabulary: Vocabulary, one_token: bool, among: Sequence[str] = ()) -> None:
         self.vocabulary, self._one_token, self._among = vocabulary, one_token, frozenset(among)
-        self._rules: dict[frozenset[str], Rules] = {}
-        self._scored: dict[tuple[str, ...], Answers] = {}
+        self._rules = lru_cache(maxsize=256)(self._rules_with)
 
     def read(
         self,
@@ -143,19 +143,14 @@ class Reader:
 
     def rules(self, answers: tuple[str, ...]) -> Rules:
         """For a request that scores these. They are the same for all whose answers are in `among`."""
-        further = frozenset(answers) - self._among
-        if further not in self._rules:
-            recognised = self._among | further
-            lengths = [[len(s) for s in self.vocabulary.spellings_after((), answer)] for answer in recognised]
-            longest = max((length for some in lengths for length in some), default=SPARE_TOKENS)
-            one_token = self._one_token and all(1 in some for some in lengths)
-            self._rules[further] = Rules(Answers(recognised), one_token, longest + SPARE_TOKENS)
-        return self._rules[further]
+        return self._rules(frozenset(answers) - self._among)
 
-    def scored(self, answers: tuple[str, ...]) -> Answers:
-        if answers not in self._scored:
-            self._scored[answers] = Answers(answers)
-        return self._scored[answers]
+    def _rules_with(self, further: frozenset[str]) -> Rules:
+        recognised = self._among | further
+        lengths = [[len(s) for s in self.vocabulary.spellings_after((), answer)] for answer in recognised]
+        longest = max((length for some in lengths for length in some), default=SPARE_TOKENS)
+        one_token = self._one_token and all(1 in some for some in lengths)
+        return Rules(Answers(recognised), one_token, longest + SPARE_TOKENS)
 
 
 class Followed(NamedTuple):
@@ -179,7 +174,8 @@ class Reading:
     def __init__(self, request: Request, reader: Reader, margins_only: bool) -> None:
         self.request, self.margins_only = request, margins_only
         self.text = reader.vocabulary.continuation
-        self.rules, self.answers = reader.rules(request.answers), reader.scored(request.answers)
+        self.rules = reader.rules(request.answers)
+        self.answers = [answer.lstrip(" ") for answer in request.answers]
         self.separator = separator_of(request.prompt)
         self.spellings = {a: reader.vocabulary.spellings(request.prompt, a) for a in request.answers}
         if self.rules.one_token:
@@ -243,7 +239,7 @@ class Reading:
             found = self.rules.recognised.cut(text, self.separator)
             if found.settled:
                 return Followed(found.text, tokens)
-            hopeful = whole or found.text in self.answers or self.answers.may_become_one(text)
+            hopeful = whole or found.text in self.answers or self._may_become_an_answer(text)
             further = self.separator.reach if self.separator and found.awaits_question else 0
             if not hopeful or len(tokens) >= self.rules.limit + further:
                 return Followed(text.strip(" ") + "\u2026", tokens)
@@ -251,6 +247,10 @@ class Reading:
                 self.needs[tokens] = None
                 return Followed("", tokens)
             tokens += (self.steps[tokens].ids[0],)
+
+    def _may_become_an_answer(self, text: str) -> bool:
+        beginning = text.lstrip(" ").rstrip(HALF_A_CHARACTER)
+        return any(answer.startswith(beginning) for answer in self.answers)
 
     def _score(self, spellings: tuple[Tokens, ...]) -> Scored:
         """The likeliest spelling. More tokens only lower a probability, so only the leader is extended."""
