@@ -85,17 +85,19 @@ class TranscoderFiles:
                 settings = yaml.safe_load(read_text(self.repository.file("config.yaml")))
             except yaml.YAMLError as error:
                 raise ValueError(" ".join(str(error).split())) from None
-            self.config = _with_k(Config.model_validate(settings), k)
+            as_saved = Config.model_validate(settings)
+            self.config = _with_k(as_saved, k)
+        self._only_the_subject_says_topk = as_saved.activation != self.config.activation
         self.cross_layer = self.config.model_kind == "cross_layer_transcoder"
-        self.split = self.cross_layer and not self.config.transcoders
-        """Whether the files are W_enc_N and W_dec_N, which circuit-tracer's `load_clt` reads."""
+        self._split = self.cross_layer and not self.config.transcoders
+        """Whether each layer has two files, W_enc_N and W_dec_N."""
 
     def identity(self) -> dict[str, object]:
         listed = [repository.identity() for repository in self._elsewhere.values()]
         return self.repository.identity() | ({"listed": listed} if listed else {})
 
     def path(self, layer: int, tensor: str = "W_enc") -> Path:
-        if self.split:
+        if self._split:
             return self.repository.file(f"{'W_dec' if tensor == 'W_dec' else 'W_enc'}_{layer}.safetensors")
         if not self.config.transcoders:
             return self.repository.file(f"layer_{layer}.safetensors")
@@ -109,7 +111,7 @@ class TranscoderFiles:
     def tensor(self, layer: int, name: str, rows: Sequence[int] | None = None) -> Tensor:
         """W_enc [features, d_model], W_dec [features, (layers,) d_model], W_skip [out, in], or a vector."""
         path = self.path(layer, name)
-        keys = [Key(f"{name}_{layer}")] if self.split else [Key(name), *_ALSO_STORED_AS.get(name, [])]
+        keys = [Key(f"{name}_{layer}")] if self._split else [Key(name), *_ALSO_STORED_AS.get(name, [])]
         try:
             tensor = _read_npz(path, name, rows) if path.suffix == ".npz" else _read(path, keys, rows)
         except (SafetensorError, BadZipFile, OSError, ValueError, IndexError, EOFError) as error:
@@ -118,10 +120,18 @@ class TranscoderFiles:
             raise Missing(f"{self.name}: {path.name} has no tensor {name}: get it again")
         if name == "W_dec" and self.config.transcoders and self.cross_layer:
             tensor = self._from_own_layer(tensor, layer, len(self.config.transcoders))
+        if name == "b_enc" and rows is None:
+            self._check_k(layer, len(tensor))
         # An infinite threshold is a way to switch a feature off.
         if (tensor.isnan() if name == "threshold" else ~tensor.isfinite()).any():
             raise ClaimsError(f"{self.name}: {name} in {path.name} holds NaN or infinity: get it again")
         return tensor
+
+    def _check_k(self, layer: int, size: int) -> None:
+        if (k := self.config.k) and k > size:
+            raise ClaimsError(f"{self.name}: k is {k}, but layer {layer} has {size} features: lower it")
+        if self._only_the_subject_says_topk and self.optional(layer, "threshold") is not None:
+            raise ClaimsError(f"{self.name} has thresholds, so it is not TopK: delete the subject's k")
 
     def _from_own_layer(self, W_dec: Tensor, layer: int, depth: int) -> Tensor:
         """Gemma Scope 2 stores a cross-layer decoder for every layer, the earlier ones too."""
