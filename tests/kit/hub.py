@@ -36,6 +36,8 @@ class Hub(ThreadingHTTPServer):
         self.faults = {}
         """By file name: one of REFUSALS, "truncated" or "dropped". The name "*" stands for every file."""
         self.downloads = []
+        self.asked = []
+        """The path of every request."""
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def serve(self, name, folder, commit="a" * 40):
@@ -83,6 +85,7 @@ def online(monkeypatch):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.asked.append(self.path)
         name, _, rest = unquote(urlparse(self.path).path)[1:].partition("/resolve/")
         revision, _, file = rest.partition("/")
         folder, commit = self.server.repositories.get(name, (None, None))

@@ -147,8 +147,7 @@ class Adapter:
             raise Missing(
                 f"{self.name} has no {WEIGHTS}. Pickled weights are not loaded: save it with save_pretrained()"
             ) from None
-        names = {stored: weights.plain_name(stored.key.replace(_PEFT_PREFIX, "", 1)) for stored in header}
-        found = {_PEFT_PREFIX + name: stored for stored, name in names.items() if name}
+        found = {name: stored for stored in header if (name := _plain_name(stored.key))}
         needed = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
         shapes = {name: tuple(tensor.shape) for name, tensor in (wrapped.state_dict() | needed).items()}
         complaint = f"{self.name}: the adapter's weights do not match {self.base.name}"
@@ -161,9 +160,16 @@ class Adapter:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about ties and transposed layers, which `merge` checks
                 yield
-        except (ValueError, TypeError, NotImplementedError) as error:
+        except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
             cause = " ".join(str(error).split())[:200]
             raise ClaimsError(f"{self.name}: peft cannot merge it ({cause}): {_MERGE_IT_YOURSELF}") from None
+
+
+def _plain_name(key: str) -> str | None:
+    """Wrappers may lie around peft's prefix, inside it, or after it."""
+    unwrapped = weights.plain_name(key)
+    name = unwrapped and weights.plain_name(unwrapped.removeprefix(_PEFT_PREFIX))
+    return name and _PEFT_PREFIX + name
 
 
 def _probe(model: PreTrainedModel) -> Tensor:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models import weights
-from circuit_claims.models.adapter import adapter_in
+from circuit_claims.models.adapter import Adapter, adapter_in
 from circuit_claims.models.config import read_config
 from circuit_claims.models.hub import Repository
 from circuit_claims.models.tokenizer import load_tokenizer, require_same_tokens
@@ -79,13 +79,10 @@ class Checkpoint:
 
     def _tokenizer_source(self, base: str | None) -> Repository:
         """Trainer's checkpoints and adapters often have no tokenizer, and then share their base model's."""
-        if self.adapter:
-            own = self.repository.at_hand("tokenizer.json")
-            if own or not base or self.weights_source.optional("tokenizer.json"):
-                return self.repository if own else self.weights_source
-        elif not base or self.repository.optional("tokenizer.json"):
-            return self.repository
-        return Repository(base)
+        for repository in (self.repository, self.weights_source):
+            if repository.optional("tokenizer.json"):
+                return repository
+        return Repository(base) if base else self.weights_source
 
     def require_shape_of(self, base: str) -> None:
         """Features found in `base` mean nothing in a model of another shape."""
@@ -121,7 +118,7 @@ class Checkpoint:
         self.download()
         try:
             if self.adapter:
-                model = self._merged(device, dtype, attention)
+                model = self._merged(self.adapter, device, dtype, attention)
             else:
                 model = self._empty(dtype, attention)
                 weights.fill(model, self.weights_source, device, dtype)
@@ -133,11 +130,12 @@ class Checkpoint:
         model.eval().requires_grad_(False)
         return model
 
-    def _merged(self, device: torch.device, dtype: torch.dtype, attention: str) -> PreTrainedModel:
-        assert self.adapter
+    def _merged(
+        self, adapter: Adapter, device: torch.device, dtype: torch.dtype, attention: str
+    ) -> PreTrainedModel:
         in_float32 = self._empty(torch.float32, "eager")
         weights.fill(in_float32, self.weights_source, _CPU, torch.float32)
-        merged = self.adapter.merge(in_float32)
+        merged = adapter.merge(in_float32)
         for parameter in merged.parameters():
             parameter.data = parameter.data.to(device, dtype)
         # A new model, for its attention and for buffers as transformers makes them in this dtype.

@@ -79,13 +79,19 @@ class Repository:
         return self.fetched[name]
 
     def optional(self, name: str) -> Path | None:
+        """None if the file is not there."""
         try:
             return self.file(name)
         except Missing:
             return None
+        except OutOfReach:
+            # The cache notes no absent files after `hf download`. But only a whole download fetches this one.
+            if self._local(".gitattributes"):
+                return None
+            raise
 
     def at_hand(self, name: str) -> Path | None:
-        """Like `optional`, but None too if out of reach: `hf download` notes nothing about absent files."""
+        """None too if the file is out of reach, for one whose absence cannot change a result unnoticed."""
         try:
             return self.optional(name)
         except OutOfReach:

@@ -1,6 +1,6 @@
 """Loads a checkpoint's tokenizer from tokenizer.json, whichever class or version of transformers saved it."""
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer  # type: ignore[import-untyped, unused-ignore]
 from transformers import PretrainedConfig, PreTrainedTokenizerFast
 
 from circuit_claims.errors import ClaimsError
@@ -23,7 +23,8 @@ def load_tokenizer(repository: Repository, config: PretrainedConfig) -> PreTrain
         roles = {role: _content(settings[role]) for role in _ROLES if settings.get(role)}
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
-            add_prefix_space=bool(settings.get("add_prefix_space")),
+            # Unless it is told, transformers 4 switches this off, whatever tokenizer.json says.
+            add_prefix_space=getattr(backend.pre_tokenizer, "add_prefix_space", False),
             additional_special_tokens=_without_a_role(settings),
             **roles or _roles_in(config, backend),
         )
@@ -61,7 +62,7 @@ def _content(token: str | Settings) -> str:
 
 def _without_a_role(settings: Settings) -> list[str]:
     """Such as `<|im_start|>`. Each major version of transformers lists them under another key."""
-    tokens = []
+    tokens: list[str] = []
     for key in _LISTS:
         listed = settings.get(key) or []
         tokens += map(_content, listed.values() if isinstance(listed, dict) else listed)

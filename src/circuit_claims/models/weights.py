@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from circuit_claims.errors import ClaimsError
@@ -44,7 +45,8 @@ def empty_model(config: PretrainedConfig, dtype: torch.dtype, attention: str) ->
     def without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
-    with nn.modules.module.register_module_parameter_registration_hook(without_storage), torch.device("cpu"):
+    hook = register_module_parameter_registration_hook(without_storage)  # type: ignore[arg-type]
+    with hook, torch.device("cpu"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=False
         )

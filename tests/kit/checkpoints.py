@@ -1,0 +1,45 @@
+"""Loads a folder our way and transformers' way, and changes its files."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from circuit_claims.models.checkpoint import Checkpoint, check_checkpoint, choose_device
+from circuit_claims.spec.subject import Subject
+from tests.kit import saved
+
+CPU = torch.device("cpu")
+
+
+def subject(folder, **keys):
+    return Subject(name="test", model=str(Path(folder).resolve()), **keys)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(saved.TOKENS.to(model.device)).logits[0, -1].cpu()
+
+
+def ours(folder, **keys):
+    """Checked, and then loaded on the default device."""
+    check_checkpoint(subject(folder, **keys))
+    return logits(Checkpoint(subject(folder, **keys)).load(choose_device(None), torch.float32, "eager"))
+
+
+def plain(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def same(a, b):
+    return torch.allclose(a, b, atol=2e-4)
+
+
+def edit(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def rewrite(path, change):
+    save_file(change({k: t.clone() for k, t in load_file(path).items()}), path, {"format": "pt"})
