@@ -200,10 +200,10 @@ def test_a_disk_that_fills_up_damages_nothing_and_the_record_is_kept_elsewhere(
 def test_ctrl_c_leaves_a_valid_partial_record(verify, options, monkeypatch):
     check = Runner.check
 
-    def interrupt(self, item, outcome):
-        if "fires" in item.name and "London" in item.name:
+    def interrupt(self, outcome):
+        if "fires" in self._item.name and "London" in self._item.name:
             raise KeyboardInterrupt
-        check(self, item, outcome)
+        check(self, outcome)
 
     monkeypatch.setattr(Runner, "check", interrupt)
     done = verify(*options)
