@@ -14,6 +14,7 @@ import circuit_claims
 from benchmarks.conftest import seconds
 from circuit_claims import Edit
 from circuit_claims.engine.fast import FastEngine
+from circuit_claims.engine.onednn import OneDnnLinear
 from circuit_claims.engine.reading import Query, summarise
 from circuit_claims.engine.reference import ReferenceEngine
 from circuit_claims.lab.drift import TOLERANCES, differences, outline
@@ -172,3 +173,15 @@ def test_one_call_of_the_python_api(bench, timed, report):
     )
     assert result.avoids("INR")
     report(units=ours / bench.unit())
+
+
+@pytest.mark.parametrize("tokens", [12, 1500])
+def test_float32_products_on_a_cpu(timed, report, tokens):
+    """Why `OneDnnLinear` exists, and why it calls a private operator. The shapes are SmolLM2's MLP's."""
+    layers = [torch.nn.Linear(960, 2560, bias=False).requires_grad_(False) for _ in range(24)]
+    x, replaced = torch.randn(1, tokens, 960), [OneDnnLinear(layer) for layer in layers]
+    ours, products = timed(lambda: [layer(x)[0, 0].clone() for layer in replaced])
+    mkl = seconds(lambda: [layer(x)[0, 0].clone() for layer in layers])
+    public = seconds(lambda: [layer(x.to_mkldnn()).to_dense()[0, 0].clone() for layer in layers])
+    assert torch.allclose(products[0], layers[0](x)[0, 0], atol=1e-4)
+    report(times_mkl=mkl / ours, times_the_public_way=public / ours)

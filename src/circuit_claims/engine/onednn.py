@@ -12,7 +12,12 @@ class OneDnnLinear(nn.Module):
         self.weight, self.bias = linear.weight, linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x.to_mkldnn(), self.weight, self.bias).to_dense()
+        if x.requires_grad:
+            return nn.functional.linear(x.to_mkldnn(), self.weight, self.bias).to_dense()
+        # The public way, above, copies its input and its output. This private operator does not, but has no
+        # gradient. `test_float32_products_on_a_cpu`, in the benchmarks, times both against MKL.
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return output
 
 
 def use_onednn(model: nn.Module) -> None:
