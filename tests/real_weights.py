@@ -22,5 +22,5 @@ def _own_folder_and_no_network():
 )
 def test_answers_and_neuron_edits_equal_plain_transformers(model, tolerance):
     engine = FastEngine(Subject(name="real", model=model))
-    expected = assert_equal_with_and_without_edits(engine, PROMPT, "Mary Smith", tolerance)
+    expected = assert_equal_with_and_without_edits(engine, PROMPT, "Mary Smith", tolerance, value=20)
     assert abs(expected[-1] - expected[0]) > 10 * tolerance

@@ -1,6 +1,8 @@
 """The fast engine on its own and against plain transformers. Nothing here imports circuit-tracer."""
 
+import gc
 import math
+import weakref
 from functools import cache
 
 import pytest
@@ -150,6 +152,20 @@ def test_the_rows_that_are_kept_are_right_and_within_their_budget(asked):
     for layer, rows in asked:
         assert torch.equal(cache.get(read, layer, "W_enc", rows), read(layer, "W_enc", rows))
         assert cache.nbytes <= cache.budget
+
+
+def test_a_batch_is_freed_without_the_garbage_collector(engine):
+    """A cycle would keep each batch's keys and values on the device while the next ones run."""
+    request = Request(prompt="ab", edits=[Edit(features=[(1, 2)], value=1)])
+    gc.disable()
+    try:
+        ran = batch.Batch(engine("gemma2"), engine("gemma2").network, [request])
+        ran.ask([reading.Query(0, (7,), ())])
+        tree = weakref.ref(ran._plan.tree)
+        del ran
+        assert tree() is None
+    finally:
+        gc.enable()
 
 
 def test_every_prompt_has_one_bos_or_its_substitute(engine):

@@ -20,6 +20,7 @@ from tests.kit.plain import assert_equal_with_and_without_edits, logprob, module
 
 FAMILIES = {kind: (kind, {}) for kind in ARCHITECTURES.keys() - {"gemma3"}} | {
     "gpt_neox, sequential": ("gpt_neox", {"use_parallel_residual": False}),
+    "llama, one key for all heads": ("llama", {"num_key_value_heads": 1}),
     "gpt2, unscaled": ("gpt2", {"scale_attn_weights": False, "n_inner": None}),
 }
 every_family = pytest.mark.parametrize("family", sorted(FAMILIES))

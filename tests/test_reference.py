@@ -179,6 +179,7 @@ def test_a_missing_circuit_tracer_is_unsupported(tiny_subject, monkeypatch):
 
 
 def test_a_circuit_tracer_that_fails_to_import_is_unsupported(tiny_subject, monkeypatch, tmp_path):
+    monkeypatch.setattr(extras, "installed", lambda _: True)
     (tmp_path / "circuit_tracer.py").write_text("raise AttributeError('no such\\nthing')")
     monkeypatch.syspath_prepend(tmp_path)
     for name in list(sys.modules):

@@ -48,19 +48,19 @@ def set_neurons(model, layer, position, neurons, value):
     return modules(model, layer)[2].register_forward_pre_hook(hook)
 
 
-def assert_equal_with_and_without_edits(engine, prompt, answer, tolerance):
+def assert_equal_with_and_without_edits(engine, prompt, answer, tolerance, value=3):
     """For a subject of neurons. They are edited early, in between, and in the very last MLP."""
     model, last = plain(engine), len(engine.vocabulary.prompt(prompt)) - 1
     depth, neurons = model.config.num_hidden_layers, list(range(0, 48, 3))
     places = [(0, 2), (depth // 2, last - 1), (depth - 1, last)]
-    edits = [Edit(features=[(at, i) for i in neurons], position=where, value=3) for at, where in places]
+    edits = [Edit(features=[(at, i) for i in neurons], position=where, value=value) for at, where in places]
     requests = [
         Request(prompt=prompt, edits=edits[len(edits) - n :], answers=[answer], attention="free")
         for n in range(len(edits) + 1)
     ]
     expected = [likeliest(engine, model, prompt, answer)]
     for layer, position in reversed(places):
-        set_neurons(model, layer, position, neurons, 3)
+        set_neurons(model, layer, position, neurons, value)
         expected.append(likeliest(engine, model, prompt, answer))
     measured = [math.log(measurement.answers[answer]) for measurement in engine.measure(requests)]
     assert measured == pytest.approx(expected, abs=tolerance)

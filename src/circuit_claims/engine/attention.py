@@ -19,6 +19,8 @@ from circuit_claims.engine.tree import ROOT, Nodes, Round
 ATTENTION = "circuit_claims_tree"
 """The `attn_implementation` with which to load a model for the fast engine."""
 _BLOCK = 128
+_ALIGNMENT = 8
+"""CUDA's fused kernel would copy, at every layer, a mask whose width is no multiple of this."""
 _PAIRS_PLANNED = 1 << 20
 """How many pairs of a query and its ancestor are listed at a time."""
 _CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 26
@@ -129,6 +131,7 @@ class TreeAttention:
         widths = np.bincount(owner)
         place_in_block = np.arange(len(distinct)) - (widths.cumsum() - widths)[owner]
 
+        widths += -widths % _ALIGNMENT
         keys, values = np.zeros((2, len(blocks), widths.max()), dtype=np.int64)
         keys[owner, place_in_block] = np.where(uses_twin, twin[node], node)
         values[owner, place_in_block] = node

@@ -32,8 +32,8 @@ class Assignment(NamedTuple):
 
 
 def differs(value: Float[Tensor, "*n"], other: Float[Tensor, "*n"]) -> Bool[Tensor, "*n"]:
-    """By more than the seven digits in which an activation is reported, and may be given back as a value."""
-    return (value - other).abs() > 1e-6 * other.abs()
+    """By more than float32's rounding, which depends on the batch in which an activation was read."""
+    return (value - other).abs() > 1e-5 * other.abs()
 
 
 class Engine(ABC):

@@ -98,7 +98,9 @@ class Edits:
             for nodes in (sets["node"], self._round.twin[sets["node"]], sets["source"])
         )
         source = torch.where(upload(sets["source"] == NO_SOURCE), 1, source)
-        values = (upload(sets["factor"]).float() * source).to(current.dtype)
+        with np.errstate(over="ignore"):  # the infinity is reported when it reaches the logits
+            factors = sets["factor"].astype(np.float32)
+        values = (upload(factors) * source).to(current.dtype)
 
         nodes, node_of_entry = np.unique(sets["node"], return_inverse=True)
         written, feature_of_entry = np.unique(sets["feature"], return_inverse=True)

@@ -20,8 +20,8 @@ ROOT = -1
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Without waiting for the work that is queued on the device."""
-    return torch.from_numpy(array.copy()).to(device, non_blocking=True)
+    """Without waiting for the work that is queued on a GPU."""
+    return torch.from_numpy(array.copy()).to(device, non_blocking=device.type == "cuda")
 
 
 class Tree:

@@ -51,5 +51,5 @@ def _slots(features: Sequence[int] | None) -> dict[int, int] | None:
 
 
 def indices(numbers: Sequence[int], device: torch.device) -> Tensor:
-    """On the device, without waiting for the work that is queued there."""
-    return torch.tensor(numbers, dtype=torch.long).to(device, non_blocking=True)
+    """On the device, without waiting for the work that is queued on a GPU."""
+    return torch.tensor(numbers, dtype=torch.long).to(device, non_blocking=device.type == "cuda")
