@@ -60,8 +60,36 @@ def test_the_python_examples(options, capsys):
     }  # the planted features share a layer
 
 
+def test_a_finding_of_ones_own(options, run_pytest, cli):
+    [study], [printed], [tests, finding] = (
+        blocks("your-finding.md", kind) for kind in ("toml", "json", "python")
+    )
+    Path("mine.toml").write_text('compare_with = "printed.json"\n' + Path("planted.toml").read_text())
+    for name, text in {"rupees.toml": study, "printed.json": printed, "test_rupees.py": tests}.items():
+        Path(name).write_text(text)
+    done = run_pytest()
+    assert (done.code, done.record.status) == (0, "complete")
+    assert done.verdicts() == dict.fromkeys(["rupees", "any-preposition", "as-printed"], "holds")
+    assert list(done.cases("rupees")) == ["Pune", "Jaipur"]
+    assert "For the rupees study of A. Author" in cli("cite", "out").text
+    assert cli("report", "out", "--svg=figures").code == 0
+    assert [path.name for path in Path("figures").iterdir()] == ["rupees-mine-heatmap-0.svg"]
+    assert run_pytest("-m", "not beyond").verdicts() == {"rupees": "holds", "as-printed": "holds"}
+
+    Path("printed.json").write_text(printed.replace('["INR", 1.0]', '["INR", 0.9]'))
+    Path("conftest.py").write_text(finding)
+    Path("cities.toml").write_text('cities = ["Pune", "Leeds"]')
+    with Path("test_rupees.py").open("a") as file:
+        file.write('@pytest.mark.claim("clean", finding="cities", study="cities.toml")\n')
+        file.write('def test_clean(clean, check):\n    check(clean.predicts("INR"))\n')
+    done = run_pytest()
+    assert done.verdicts()["as-printed"] == "refuted"
+    assert {id: case.holds for id, case in done.cases("clean", 1).items()} == {"Pune": True, "Leeds": False}
+    assert "Every prediction." in Path("out/report.html").read_text()
+
+
 def test_the_subject_examples_are_valid():
-    Path("s.toml").write_text(blocks("checkpoints.md", "toml")[0] + blocks("claims.md", "toml")[0])
+    Path("s.toml").write_text(blocks("checkpoints.md", "toml")[0] + blocks("verdicts.md", "toml")[0])
     assert load_subject("s.toml")[0].known("currency", "baseline", "Bangalore")
 
 
