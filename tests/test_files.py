@@ -92,6 +92,17 @@ def test_a_huge_study_is_refused():
         study('template = "{}"\n' + groups)
 
 
+def test_a_run_of_more_cases_than_fit_in_memory_is_refused_with_a_way_on(verify):
+    groups = "".join(f'[groups.g{i}]\nanswer = "a{i}"\nmembers = ["m{i}"]\n' for i in range(500))
+    study('template = "{}"\n' + groups)
+    done = verify("--study=s.toml", "--subject=smollm2-360m")
+    assert (done.code, "selective has 249,500 cases" in done.text, '"swap-rate"' in done.text) == (
+        4,
+        True,
+        True,
+    )
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

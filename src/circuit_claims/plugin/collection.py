@@ -24,6 +24,9 @@ from circuit_claims.spec.study import Study
 from circuit_claims.spec.subject import KNOWN, locate
 from circuit_claims.views.words import printable
 
+MAX_CASES = 100_000
+"""Each is a pytest item, and takes 20 to 30 KB with its measurements. This many fit in 4 GB."""
+
 
 @dataclass(eq=False, repr=False)
 class Check:
@@ -92,6 +95,7 @@ class Collection:
         self._load_study, self._read_record = cache(load_study), cache(read_record)
         self._folders: dict[Job, set[Path]] = {}
         """Those that hold the claims of a job's finding."""
+        self._cases = 0
         self._made: dict[object, list[Job]] = {}
 
     @pytest.hookimpl(trylast=True)
@@ -100,7 +104,7 @@ class Collection:
         try:
             if (claim := declared(metafunc)) is None:
                 return
-            for job in self._jobs(claim):
+            for job in () if self.problem else self._jobs(claim):
                 checks += self._checks(claim, job)
         except ClaimsError as error:
             self.problem = self.problem or str(error)
@@ -145,6 +149,13 @@ class Collection:
             self._folders.setdefault(job, set()).add(claim.path.parent)
         stored = job.stored and job.stored.claim(claim.id)
         cases = claim.cases(job) if stored or _applies(claim, job) else []
+        self._cases += len(cases)
+        if self._cases > MAX_CASES:
+            raise ClaimsError(
+                f"study {job.study.name}: {claim.id} has {len(cases):,} cases, which takes the run over its limit "
+                f"of {MAX_CASES:,}. Run fewer studies or subjects at a time, or list fewer claims in the study: "
+                'for many groups, claims = ["baseline", "swap-rate"] tries every swap in a single case'
+            )
         if not cases and claim.origin == "source":
             self.left_out.setdefault(job, []).append(claim.id)
         prefix = f"{job.subject.name}{'(replayed)' if job.stored else ''}-{job.study.name}"
