@@ -152,3 +152,19 @@ def test_files_are_read_as_circuit_tracers_own_loaders_read_them(tiny_subject, s
 def test_a_gap_of_nan_is_no_agreement(engines):
     [measured] = engines("llama")[0].measure([CHAINED])
     assert gap(measured, measured.model_copy(update={"margins": {"ab": math.nan}})) == math.inf
+
+
+@pytest.mark.parametrize("setup", ["llama-skip", "gemma2-cross-layer"])
+def test_an_attribution_graph_has_the_features_that_the_fast_engine_reads(engines, setup):
+    import circuit_tracer
+
+    fast, reference = engines(setup)
+    graph = circuit_tracer.attribute(
+        reference.tokens("ab"), reference.covering(range(tiny.LAYERS)), batch_size=64
+    )
+    [measured] = fast.measure([Request(prompt="ab", watch=[Watch(name="all", features=EVERY_FEATURE)])])
+    active = {
+        feature for feature, value in zip(EVERY_FEATURE, measured.activations["all"], strict=True) if value
+    }
+    assert {(layer, i) for layer, position, i in graph.active_features.tolist() if position == 2} == active
+    assert graph.adjacency_matrix.isfinite().all()
