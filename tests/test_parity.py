@@ -154,11 +154,13 @@ def test_a_gap_of_nan_is_no_agreement(engines):
     assert gap(measured, measured.model_copy(update={"margins": {"ab": math.nan}})) == math.inf
 
 
-@pytest.mark.parametrize("setup", ["llama-skip", "gemma2-cross-layer"])
-def test_an_attribution_graph_has_the_features_that_the_fast_engine_reads(engines, setup):
+@pytest.mark.parametrize(("setup", "bos"), [("llama-skip", False), ("gemma2-cross-layer", True)])
+def test_an_attribution_graph_has_the_features_that_the_fast_engine_reads(tiny_subject, setup, bos):
     import circuit_tracer
 
-    fast, reference = engines(setup)
+    subject = tiny_subject(setup).model_copy(update={"bos": bos})
+    fast, reference = FastEngine(subject), ReferenceEngine(subject)
+    last = len(reference.tokens("ab")) - 1
     graph = circuit_tracer.attribute(
         reference.tokens("ab"), reference.covering(range(tiny.LAYERS)), batch_size=64
     )
@@ -166,5 +168,5 @@ def test_an_attribution_graph_has_the_features_that_the_fast_engine_reads(engine
     active = {
         feature for feature, value in zip(EVERY_FEATURE, measured.activations["all"], strict=True) if value
     }
-    assert {(layer, i) for layer, position, i in graph.active_features.tolist() if position == 2} == active
+    assert {(layer, i) for layer, position, i in graph.active_features.tolist() if position == last} == active
     assert graph.adjacency_matrix.isfinite().all()

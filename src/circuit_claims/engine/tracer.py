@@ -41,6 +41,12 @@ class _Tokenizer(PreTrainedTokenizerFast):
         return super().__call__(text, *args, **kwargs)
 
 
+class _Model(NNSightReplacementModel):
+    def ensure_tokenized(self, prompt: str | Tensor | list[int]) -> Tensor:
+        """Ids are taken as they are. For a graph, circuit-tracer would add a BOS that the subject leaves out."""
+        return prompt if isinstance(prompt, Tensor) else super().ensure_tokenized(prompt)
+
+
 class Replacement:
     """circuit-tracer wants a transcoder at every layer. They are all zeros until `cover` fills them in."""
 
@@ -55,7 +61,7 @@ class Replacement:
         tokenizer = _Tokenizer(tokenizer_object=ours.backend_tokenizer, **special)  # type: ignore[no-untyped-call]
 
         # The steps of its `from_config`: no public constructor takes a model that is already loaded.
-        self.model = NNSightReplacementModel(weights, tokenizer=tokenizer, dispatch=True)
+        self.model = _Model(weights, tokenizer=tokenizer, dispatch=True)
         self.model.config = weights.config
         self.model._configure_replacement_model(self._transcoders)
         self.model.zero_positions = slice(0, checkpoint.silent_positions)  # its own rule reads a hub name
