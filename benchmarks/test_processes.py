@@ -9,14 +9,16 @@ from pathlib import Path
 import psutil
 import pytest
 import tomlkit
+import torch
 
 from benchmarks.conftest import seconds
 from circuit_claims.files import SUITE
 from circuit_claims.record.reading import read_record
 from circuit_claims.spec.finding import load_study
 from circuit_claims.spec.subject import load_subject
+from circuit_claims.tools.cli import main
 from tests.kit import gemma, tiny
-from tests.kit.hub import Hub
+from tests.kit.hub import Hub, online
 from tests.kit.renew import RECORD
 
 CLI = str(Path(sys.executable).with_name("circuit-claims"))
@@ -161,3 +163,27 @@ def test_the_post_at_gemmas_size_from_a_mock_hub(gemma_files, timed, report, tmp
     assert sum("layer_" in file for file in hub.downloads) == 4
     assert read_record(tmp_path).status == "complete"
     report(peak_gb=peak)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_whole_suite_at_gemmas_size_within_a_t4s_memory(
+    gemma_files, timed, report, tmp_path, monkeypatch
+):
+    """With `engine-parity`, which is the peak. The allocator is held to 14 GB, which leaves a T4 room for CUDA."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    torch.cuda.set_per_process_memory_fraction(
+        min(1, 14e9 / torch.cuda.get_device_properties(0).total_memory)
+    )
+    try:
+        with online(monkeypatch) as hub:
+            gemma.serve(hub, gemma_files)
+            timed(
+                lambda: main(["verify", "--subject=gemma-2-2b", "-q", "--tb=no", f"--out={tmp_path}"]), 1, 0
+            )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    record = read_record(tmp_path)
+    assert (record.status, record.runs[0].claim("engine-parity").verdict) == ("complete", "holds")
+    report(peak_gpu_gb=torch.cuda.max_memory_reserved() / 1e9)
