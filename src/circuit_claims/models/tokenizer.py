@@ -19,7 +19,7 @@ def load_tokenizer(repository: Repository, config: PretrainedConfig) -> PreTrain
             "never run. If tokenizer.json does the same, delete that key"
         )
     try:
-        backend = Tokenizer.from_file(str(path))
+        backend = Tokenizer.from_buffer(path.read_bytes())  # from_file fails on a name outside the locale
         roles = {role: _content(settings[role]) for role in _ROLES if settings.get(role)}
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
