@@ -23,7 +23,8 @@ class Engines:
         self._key: Hashable = None
 
     def get(self, subject: Subject, kind: str, device: str | None) -> "Engine":
-        key = subject.model, subject.transcoders, subject.dtype, subject.k, subject.bos, kind, device
+        weights = subject.model, subject.base, subject.dtype, subject.bos
+        key = weights, subject.transcoders, subject.k, kind, device
         if self.loaded is None or key != self._key:
             engine_class = _engine_class(kind)
             if self.loaded:
