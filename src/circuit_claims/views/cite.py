@@ -1,6 +1,8 @@
 """A record as one accurate sentence for each run, and as BibTeX."""
 
-from circuit_claims.record.schema import Origin, Provenance, Record, Run
+from pydantic import JsonValue
+
+from circuit_claims.record.schema import Origin, Record, Run
 from circuit_claims.views import words
 
 _CLAIMS: dict[Origin, str] = {
@@ -39,12 +41,14 @@ def _how(run: Run) -> str:
     checked = (
         "" if p.engine == "circuit-tracer" else f" ({_PARITY[parity.verdict if parity else 'not-tested']})"
     )
-    return f"measured on {_model(p)} in {p.dtype} on {p.device} with the {p.engine} engine{checked}"
+    return f"measured on {_model(p.model)} in {p.dtype} on {p.device} with the {p.engine} engine{checked}"
 
 
-def _model(provenance: Provenance) -> str:
-    model = provenance.model or {}
-    return "@".join(filter(None, [str(model.get("name")), str(model.get("revision") or "")[:12]]))
+def _model(identity: JsonValue) -> str:
+    if not isinstance(identity, dict):
+        return "an unnamed model"
+    name = "@".join(filter(None, [str(identity.get("name")), str(identity.get("revision") or "")[:12]]))
+    return f"{name} (an adapter of {_model(identity['base'])})" if "base" in identity else name
 
 
 def _findings(run: Run, origin: Origin) -> str | None:
