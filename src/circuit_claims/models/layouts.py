@@ -17,8 +17,7 @@ from circuit_claims.errors import ClaimsError
 from circuit_claims.files import explained, read_text
 from circuit_claims.models.architectures import INPUT_HOOKS, OUTPUT_HOOKS
 from circuit_claims.models.hub import Missing, Repository
-
-ALIASES = {"gemma": "mwhanna/gemma-scope-transcoders", "llama": "mntss/transcoder-Llama-3.2-1B"}
+from circuit_claims.spec.hosted import ALIASES
 
 
 class Key(NamedTuple):

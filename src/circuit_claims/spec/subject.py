@@ -98,12 +98,6 @@ class Subject(ForStudy):
     def layers(self) -> list[int]:
         return sorted({layer for features in self.supernodes.values() for layer, _ in features})
 
-    @property
-    def on_neuronpedia(self) -> bool:
-        """Whether the features are Gemma Scope's for Gemma-2-2b, whose pages Neuronpedia hosts."""
-        names = ("gemma", "mwhanna/gemma-scope-transcoders", "mntss/gemma-scope-transcoders")
-        return (self.transcoders or "").partition("@")[0] in names
-
     def listed(self, kind: Known, study: str) -> dict[str, str]:
         tables: Cases = getattr(self, kind)
         return tables.get(study, {})

@@ -12,6 +12,7 @@ from circuit_tracer.utils.create_graph_files import create_graph_files
 
 from circuit_claims.files import explained, read_text, write
 from circuit_claims.models.dictionary import Dictionary
+from circuit_claims.spec.hosted import hosted_as
 from circuit_claims.spec.request import Feature
 from circuit_claims.tools import scan
 
@@ -37,7 +38,7 @@ def export(graph: Graph, name: str, dictionary: Dictionary, supernodes: Supernod
     _list_for_viewer(folder / "graph-metadata.json", pruned["metadata"])
 
     pruned["metadata"]["scan"] = scan.for_neuronpedia(dictionary)
-    if hosted := scan.hosted_as(dictionary):
+    if hosted := hosted_as(dictionary.name):
         pruned["metadata"]["feature_details"] = {"neuronpedia_source_set": hosted.name}
     write(written.for_neuronpedia, json.dumps(pruned))
     return written

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import suggest
 from circuit_claims.models.dictionary import Dictionary
+from circuit_claims.spec.hosted import HOSTED
 from circuit_claims.spec.request import Feature
 from circuit_claims.tools import scan
 from circuit_claims.tools.selection import Selection, is_link, read_selection
@@ -78,7 +79,7 @@ def _check_dictionary(selection: Selection, dictionary: Dictionary) -> None:
         theirs, ours = "/".join(filter(None, [selection.scan, selection.source_set])), dictionary.name
         if scan.is_of(dictionary, selection.scan, selection.source_set):
             return
-    known = "; ".join(f"{each.model}/{each.name} is {each.repositories[0]}" for each in scan.HOSTED)
+    known = "; ".join(f"{each.model}/{each.name} is {each.repositories[0]}" for each in HOSTED)
     raise ClaimsError(
         f"the graph is of {theirs}, and its ids would name other features in {ours}. Give the graph's own "
         f"transcoders with --transcoders ({known}). If they are the same weights under another name, "

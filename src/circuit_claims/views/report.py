@@ -8,6 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from circuit_claims.files import slug
 from circuit_claims.record.schema import Record, Run
+from circuit_claims.spec.hosted import hosted_as
 from circuit_claims.views import cite, compare, words
 from circuit_claims.views.figures import Figures, Image, draw
 
@@ -23,9 +24,8 @@ def svg_files(record: Record, figures: Figures) -> Iterator[tuple[str, str]]:
 
 
 def neuronpedia(run: Run, layer: int, feature: int) -> str | None:
-    if not run.resolved_subject.on_neuronpedia:
-        return None
-    return f"https://www.neuronpedia.org/gemma-2-2b/{layer}-gemmascope-transcoder-16k/{feature}"
+    hosted = hosted_as(run.resolved_subject.transcoders or "")
+    return hosted.page(layer, feature) if hosted else None
 
 
 def render(record: Record, figures: Figures | None = None) -> str:
