@@ -114,11 +114,11 @@ def test_the_sites_that_are_only_read(neurons, family):
     assert torch.allclose(mid, pre if family == "gpt_neox" else pre + attended, atol=1e-5)
     centred = mid - mid.mean() if family.startswith("gpt") else mid
     assert torch.allclose(normalized, centred / centred.square().mean().sqrt(), atol=1e-4)
-    assert z.shape[:2] == (1, 4)
+    assert z.shape[:-1] == (1,)
     tree = Tree(engine.device)
     tree.child(ROOT, 5)
-    with pytest.raises(ValueError, match="can only be read"):
-        engine.network.run(Round(tree), {Site(1, "hook_resid_mid"): lambda resid: resid})
+    with pytest.raises(ClaimsError, match="can only be read"):
+        engine.network.run(Round(tree), {Site(1, "ln2.hook_normalized"): lambda resid: resid})
 
 
 def test_a_round_whose_clean_twins_are_all_computed(neurons):

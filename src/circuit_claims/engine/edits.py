@@ -5,6 +5,7 @@ its own layer, which are known by the time that it is applied, so one pass serve
 waits for the device until the pass is over.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuit_claims.engine.base import Engine, differs
-from circuit_claims.engine.network import Network, Site, Tap
+from circuit_claims.engine.network import Network, Site, Tap, in_turn
 from circuit_claims.engine.plan import NO_SOURCE, Plan
 from circuit_claims.engine.tree import Nodes, Round
 from circuit_claims.spec.request import Feature, Steer
@@ -64,13 +65,14 @@ class Edits:
         edited = set(np.unique(plan.sets["layer"]).tolist())
         read = edited.union(np.unique(plan.reads["layer"]).tolist())
         written = {later for layer in edited for later in dictionary.layers_written(layer)}
-        written |= {steering.steer.layer for steering in plan.steerings}
-        taps: dict[Site, Tap] = {}
+        taps: dict[Site, list[Tap]] = defaultdict(list)
         for layer in read:
-            taps[Site(layer, dictionary.input_hook)] = partial(self._encode, layer)
+            taps[Site(layer, dictionary.input_hook)].append(partial(self._encode, layer))
         for layer in written:
-            taps[Site(layer, dictionary.output_hook)] = partial(self._write, layer)
-        return taps
+            taps[Site(layer, dictionary.output_hook)].append(partial(self._write, layer))
+        for layer in {steering.steer.layer for steering in plan.steerings}:
+            taps[Site(layer, plan.steered_hook)].append(partial(self._steer, layer))
+        return {site: partial(in_turn, some) for site, some in taps.items()}
 
     def _encode(self, layer: int, inputs: Float[Tensor, "row d_in"]) -> None:
         plan, upload = self._plan, self._round.upload
@@ -87,7 +89,8 @@ class Edits:
 
     def _at(self, layer: int, activations: Tensor, nodes: Nodes, columns: Tensor) -> Tensor:
         """A node that has not started yet reads its twin's."""
-        return activations[self._round.table_rows(layer)[self._round.upload(nodes)], columns]
+        rows = self._round.table_rows(Site(layer, self._dictionary.input_hook).start)
+        return activations[rows[self._round.upload(nodes)], columns]
 
     def _set(self, layer: int, entries: Nodes, features: Nodes, activations: Tensor) -> None:
         """Works out what each edited node gains: (value - current) of each feature's decoder row."""
@@ -125,12 +128,14 @@ class Edits:
         for write in self._writes:
             added.index_add_(0, write.rows, write.amounts @ write.W_dec[:, layer - write.layer])
         self._writes = [w for w in self._writes if layer + 1 in self._dictionary.layers_written(w.layer)]
-        if steerings := [steering for steering in self._plan.steerings if steering.steer.layer == layer]:
-            for steer in {steering.steer for steering in steerings}:
-                self._vectors[steer] = self._vector(steer, output)
-            vectors = torch.stack([self._vectors[steering.steer] for steering in steerings])
-            added.index_add_(0, self._round.rows([steering.node for steering in steerings]), vectors)
         return output + added
+
+    def _steer(self, layer: int, output: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
+        steerings = [steering for steering in self._plan.steerings if steering.steer.layer == layer]
+        for steer in {steering.steer for steering in steerings}:
+            self._vectors[steer] = self._vector(steer, output)
+        vectors = torch.stack([self._vectors[steering.steer] for steering in steerings])
+        return output.index_add(0, self._round.rows([steering.node for steering in steerings]), vectors)
 
     def _vector(self, steer: Steer, output: Float[Tensor, "row d_model"]) -> Float[Tensor, " d_model"]:
         def mean(prompts: Sequence[str]) -> Tensor:

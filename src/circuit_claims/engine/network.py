@@ -1,7 +1,7 @@
 """Runs a round of the tree through a transformers model's own `forward`, with taps at named sites."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -19,14 +19,12 @@ from circuit_claims.engine.tree import Round
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.architectures import OUTPUT_HOOKS, Architecture
 
-_READ_ONLY = ("hook_resid_mid", "ln2.hook_normalized")
-"""No module's input is the stream itself in mid-block, and none outputs the norm before its gain."""
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which builds a plan for each shape, where every round has a shape of its own."""
 
 
 class Site(NamedTuple):
-    """`hook` is one of `Architecture.places()`."""
+    """`hook` is one of `Architecture.places()`, or `hook_resid_post`."""
 
     layer: int
     hook: str
@@ -34,11 +32,20 @@ class Site(NamedTuple):
     @property
     def start(self) -> int:
         """The layer at which a node must start, at the latest, to have a row of its own here."""
-        return self.layer + 1 if self.hook in OUTPUT_HOOKS else self.layer
+        return self.layer + 1 if self.hook in (*OUTPUT_HOOKS, "hook_resid_post") else self.layer
 
 
 Tap = Callable[[Tensor], Tensor | None]
 """Sees a site's tensor, with a row for each node that has started. Returns another to replace it, or None."""
+
+
+def in_turn(taps: Sequence[Tap], rows: Tensor) -> Tensor | None:
+    """Several taps of one site as one: each sees what the one before it wrote."""
+    latest = None
+    for tap in taps:
+        if (written := tap(rows if latest is None else latest)) is not None:
+            latest = written
+    return latest
 
 
 class Network:
@@ -105,30 +112,38 @@ class _Forward:
     def __init__(self, network: Network, this_round: Round, taps: Mapping[Site, Tap], depth: int) -> None:
         self._network, self._round, self._depth = network, this_round, depth
         self._taps: dict[Site, list[Tap]] = defaultdict(list)
-        for site, tap in taps.items():
-            self._taps[site].append(self._adapted(site, tap))
+        self._parallel = network.architecture.is_parallel(network.config)
+        self._after_blocks = {site.layer: tap for site, tap in taps.items() if site.hook == "hook_resid_post"}
+        for site in sorted(taps, key=lambda site: site.hook == "hook_resid_mid"):
+            if site.hook == "hook_resid_mid" and not self._parallel:
+                self._tap_mid_block(site.layer, taps[site])
+            elif site.hook in ("hook_resid_mid", "ln2.hook_normalized"):
+                self._taps[site].append(partial(self._read_only, site, taps[site]))
+            elif site.hook != "hook_resid_post":
+                self._taps[site].append(taps[site])
         self._branches = {start: self._branch(start - 1) for start in this_round.starts if start > 0}
 
-    def _adapted(self, site: Site, tap: Tap) -> Tap:
-        """From what the module has to what the hook's name promises."""
-        network = self._network
+    def _read_only(self, site: Site, tap: Tap, resid: Tensor) -> None:
+        """No module outputs the norm before its gain, and a parallel block has no stream in mid-block."""
+        seen = resid if site.hook == "hook_resid_mid" else self._network.normalized(site.layer, resid)
+        if tap(seen) is not None:
+            raise ClaimsError(f"in this model {site.hook} can only be read: use a dictionary of another site")
 
-        def by_head(z: Tensor) -> Tensor | None:
-            written = tap(z.unflatten(1, (network.config.num_attention_heads, -1)))
-            return None if written is None else written.flatten(1)
+    def _tap_mid_block(self, layer: int, tap: Tap) -> None:
+        """No module takes the stream itself in mid-block, so a change to it is added to attention's output."""
+        entering: list[Tensor] = []
 
-        def read_only(resid: Tensor) -> None:
-            seen = resid if site.hook == "hook_resid_mid" else network.normalized(site.layer, resid)
-            if tap(seen) is not None:
-                raise ValueError(f"{site.hook} can only be read")
+        def through_attention(attn_out: Tensor) -> Tensor | None:
+            stream = entering.pop() + attn_out
+            written = tap(stream)
+            return None if written is None else attn_out + (written - stream)
 
-        if site.hook == "attn.hook_z":
-            return by_head
-        return read_only if site.hook in _READ_ONLY else tap
+        self._taps[Site(layer, "hook_resid_pre")].append(entering.append)
+        self._taps[Site(layer, "hook_attn_out")].append(through_attention)
 
     def _branch(self, layer: int) -> "_Branch":
         branch = _Branch(self._round, layer)
-        if self._network.architecture.is_parallel(self._network.config):
+        if self._parallel:
             self._taps[Site(layer, "hook_attn_out")].append(branch.add_to_stream)
         self._taps[Site(layer, "hook_resid_mid")].append(branch.add_to_stream)
         self._taps[Site(layer, "mlp.hook_out")].insert(0, branch.add_rows)
@@ -157,9 +172,10 @@ class _Forward:
     def _entering(self, layer: int, resid: Float[Tensor, "1 n d_model"]) -> Float[Tensor, "row d_model"]:
         if layer == 0:
             return resid[0, : self._round.live(0)]
-        if layer in self._branches:
-            return torch.cat([resid[0], self._branches[layer].resid])
-        return resid[0]
+        rows = torch.cat([resid[0], self._branches[layer].resid]) if layer in self._branches else resid[0]
+        tap = self._after_blocks.get(layer - 1)
+        written = tap(rows) if tap else None
+        return rows if written is None else written
 
     def _enter(
         self, layer: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -180,11 +196,8 @@ class _Forward:
         return self._tap_output(site, module, args, args[0]), *args[1:]
 
     def _tap_output(self, site: Site, _: nn.Module, __: object, tensor: Tensor) -> Tensor:
-        rows = tensor[0]
-        for tap in self._taps[site]:
-            if (written := tap(rows)) is not None:
-                rows = written
-        return rows[None]
+        written = in_turn(self._taps[site], tensor[0])
+        return tensor if written is None else written[None]
 
 
 class _Branch:

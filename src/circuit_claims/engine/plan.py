@@ -8,6 +8,7 @@ import numpy as np
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.network import Site
 from circuit_claims.engine.tree import ROOT, Tree
+from circuit_claims.models.architectures import OUTPUT_HOOKS
 from circuit_claims.spec.request import Request, Steer
 
 NO_SOURCE = -1
@@ -32,6 +33,8 @@ class Plan:
     def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
         self._engine = engine
         self.tree = Tree(engine.device)
+        written = engine.dictionary.output_hook
+        self.steered_hook = written if written in OUTPUT_HOOKS else "hook_mlp_out"
         self.ends: list[int] = []
         self.steerings: list[Steering] = []
         self._paths: dict[str, list[int]] = {}
@@ -51,8 +54,9 @@ class Plan:
         assigned = self._engine.assignments(request)
         steers = {place: edit for place, edit in enumerate(request.edits) if isinstance(edit, Steer)}
         last = len(self.clean(request.prompt)) - 1
-        written = {(position, layer) for position, (layer, _) in assigned}
-        nodes = self._edited_path(request, written | {(last, steer.layer) for steer in steers.values()})
+        hook = self._engine.dictionary.output_hook
+        starts = {(position, Site(layer, hook).start) for position, (layer, _) in assigned}
+        nodes = self._edited_path(request, starts | {(last, steer.layer + 1) for steer in steers.values()})
         self.ends.append(nodes[-1])
         for (position, (layer, feature)), (factor, source, place) in assigned.items():
             origin = self.clean(source.prompt)[source.position] if source else NO_SOURCE
@@ -75,7 +79,6 @@ class Plan:
         path, layer = nodes[:first], lowest_layer[first]
         for position in range(first, len(nodes)):
             layer = min(layer, lowest_layer.get(position, layer))  # attention brings earlier tokens' edits
-            start = Site(layer, self._engine.dictionary.output_hook).start
             parent = path[-1] if path else ROOT
-            path.append(self.tree.edited(nodes[position], parent, start, request.attention == "frozen"))
+            path.append(self.tree.edited(nodes[position], parent, layer, request.attention == "frozen"))
         return path

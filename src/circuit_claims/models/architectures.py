@@ -10,6 +10,15 @@ from circuit_claims.errors import ClaimsError
 # TransformerLens's names, as transcoder configs use them.
 INPUT_HOOKS = ("hook_resid_mid", "ln2.hook_normalized", "mlp.hook_in", "mlp.hook_post")
 OUTPUT_HOOKS = ("mlp.hook_out", "hook_mlp_out")
+SAE_HOOKS = (
+    "hook_resid_pre",
+    "attn.hook_z",
+    "hook_attn_out",
+    "hook_resid_mid",
+    *OUTPUT_HOOKS,
+    "hook_resid_post",
+)
+"""Where a dictionary may both read and write. A parallel block has no `hook_resid_mid` to write."""
 
 
 class Place(NamedTuple):
@@ -43,7 +52,7 @@ class Architecture:
     """Whether positions are looked up in a table, so that there is none beyond its end."""
 
     def places(self) -> dict[str, Place]:
-        """Where each hook is, in the order in which a block computes them."""
+        """Where each hook is, in the order in which a block computes them. `hook_resid_post` follows."""
         return {
             "hook_resid_pre": Place("", "input"),
             "attn.hook_z": Place(self.attention_out, "input"),
