@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shlex
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -274,10 +275,10 @@ def _replays(claim: Declaration, job: Job, run: Run) -> bool:
 
 
 def missing_tests(replays: list[Job]) -> str:
-    files = dict.fromkeys(
-        file for job in replays if job.stored for file in job.stored.provenance.tests_sha256
-    )
-    names = " ".join(files)
+    runs = [job.stored for job in replays if job.stored]
+    tests = {claim.test for run in runs for claim in run.claims}  # format 1 names none
+    files = (file for run in runs for file in run.provenance.tests_sha256)
+    names = shlex.join(dict.fromkeys(file for file in files if None in tests or Path(file).name in tests))
     return (
         f"the claims in {replays[0].options.subject[0]} were judged by {names}, so a replay needs that too: "
         f"pytest {names} --claims-subject={replays[0].options.subject[0]}"

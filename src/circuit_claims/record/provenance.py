@@ -43,11 +43,17 @@ def provenance(job: Job, tests: set[Path], selection: list[str]) -> Provenance:
         subject_sha256=sha256(
             canonical(job.subject.located(shareable).model_dump_json(exclude_defaults=True))
         ),
-        tests_sha256={shareable(str(test)): sha256(test) for test in sorted(tests)},
+        tests_sha256={shareable(str(file)): sha256(file) for file in sorted(tests | _beside(tests))},
         seed=SEED,
         replay_of=replay_of,
         **_software(),
     )
+
+
+def _beside(tests: set[Path]) -> set[Path]:
+    """The modules of a finding's package, which may hold its rules."""
+    packages = {test.parent for test in tests if test.with_name("__init__.py").exists()}
+    return {file for folder in packages for file in folder.glob("*.py") if not file.name.startswith("test_")}
 
 
 def command(options: Options, selection: list[str], tests: set[Path]) -> str:
