@@ -4,7 +4,7 @@ from itertools import zip_longest
 from textwrap import wrap
 
 from circuit_claims.record import verdicts
-from circuit_claims.record.schema import Claim, Record, Run
+from circuit_claims.record.schema import Case, Claim, Record, Run
 from circuit_claims.views import compare, words
 
 _CASES_SHOWN = 3
@@ -39,10 +39,17 @@ def _claim_notes(claim: Claim) -> list[str]:
         lines.append(f"refuted {claim.id}: also {_some(rest)}")
     if len(claim.cases) == 1 and claim.cases[0].holds:
         lines.append(f"holds {claim.id}: {claim.cases[0].observed}")
+    if len(claim.cases) == 1 and _was_tried(claim.cases[0]):
+        lines.append(f"not tested {claim.id}: {claim.cases[0].why}")
     if changed := [case for case in claim.cases if case.was]:
         was = [f"{case.id} was {words.said(case.was)} and is {words.outcome(case)}" for case in changed]
         lines.append(f"the rule of {claim.id} has changed since the record was made: {_some(was)}")
     return lines
+
+
+def _was_tried(case: Case) -> bool:
+    """Whether it ran and could not be judged, for a reason of its own."""
+    return case.holds is None and case.ran and {"absent", "taken", "untrusted"}.isdisjoint(case.marks)
 
 
 def _some(names: list[str]) -> str:
