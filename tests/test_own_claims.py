@@ -154,6 +154,10 @@ def test_a_null_result_of_no_edit_is_not_tested(options, run_pytest, edit):
         ("@claim('a')\ndef test(): pass", "takes the `check` fixture"),
         ("@claim('a', studdy='x')\ndef test(check): pass", "did you mean 'study'"),
         ("@claim('a', origin='post')\ndef test(check): pass", "there is no origin 'post'"),
+        (
+            "@claim('a')\ndef test(check): pass\n@claim('a', origin='source')\ndef test_2(check): pass",
+            "different claims",
+        ),
         ("@pytest.mark.claim\ndef test(check): pass", "give the claim one id"),
         ("@claim('a', study='plain.toml')\ndef test(swap, check): pass", "has no fixture `swap`"),
     ],

@@ -4,7 +4,7 @@ import pytest
 
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import describe_edit, describe_prediction
-from circuit_claims.plugin.collection import PLANNED
+from circuit_claims.plugin.planned import PLANNED
 from circuit_claims.record.provenance import command
 from circuit_claims.record.schema import Case
 from circuit_claims.record.verdicts import Difference

@@ -11,8 +11,8 @@ from types import ModuleType
 
 import pytest
 
-from circuit_claims.plugin.collection import PLANNED, Planned
 from circuit_claims.plugin.declaration import witness
+from circuit_claims.plugin.planned import PLANNED, Planned
 from circuit_claims.plugin.runner import Runner
 from circuit_claims.spec.finding import findings
 

@@ -10,7 +10,7 @@ from circuit_claims.lab.fit import require_fit
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import Result
-from circuit_claims.plugin.collection import Planned
+from circuit_claims.plugin.planned import Planned
 from circuit_claims.record.provenance import same_rules
 from circuit_claims.record.schema import Case, Mark, Run
 from circuit_claims.record.verdicts import VERDICTS

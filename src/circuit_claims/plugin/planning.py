@@ -3,7 +3,8 @@
 import pytest
 
 from circuit_claims.files import as_text
-from circuit_claims.plugin.collection import PLANNED, Collection, Planned
+from circuit_claims.plugin.collection import Collection
+from circuit_claims.plugin.planned import PLANNED, Planned
 from circuit_claims.record.jobs import Job
 from circuit_claims.record.provenance import provenance
 from circuit_claims.record.schema import Case, Claim, Run

@@ -10,9 +10,10 @@ from circuit_claims.errors import ClaimsError, NotTested, Refuted
 from circuit_claims.lab.engines import Engines
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
-from circuit_claims.plugin.collection import PLANNED, Collection, Planned
+from circuit_claims.plugin.collection import Collection
 from circuit_claims.plugin.failures import explain
 from circuit_claims.plugin.judging import Attempt, private, reconciled
+from circuit_claims.plugin.planned import PLANNED, Planned
 from circuit_claims.plugin.planning import planned_runs
 from circuit_claims.plugin.recorder import Recorder, Update
 from circuit_claims.plugin.shared import REPEAT, UPDATE

@@ -16,8 +16,8 @@ from circuit_claims.files import INSTALLED, SUITE, SUITE_TESTS, read_text, slug
 from circuit_claims.lab import drift
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import Result
-from circuit_claims.plugin.collection import Planned
 from circuit_claims.plugin.judging import Taken
+from circuit_claims.plugin.planned import Planned
 from circuit_claims.plugin.runner import Runner
 from circuit_claims.spec.options import Dtype
 from circuit_claims.spec.subject import shareable
