@@ -44,6 +44,11 @@ def test_they_land_in_the_record_and_cannot_pass_by_accident(options, run_pytest
             check(exceeds(1, 0, "one is above zero"))
             raise KeyError
 
+        @claim("raises")
+        def test_that_raises_our_exception_after_its_check(check):
+            check(exceeds(1, 0, "one is above zero"))
+            raise Refuted
+
         @pytest.fixture
         def untidy():
             yield
@@ -61,13 +66,15 @@ def test_they_land_in_the_record_and_cannot_pass_by_accident(options, run_pytest
         def test_ordinary():
             assert 1 + 1 == 2
     """)
-    done = run_pytest("--strict-markers")
+    write("import missing", "test_broken.py")
+    done = run_pytest("--strict-markers", "--continue-on-collection-errors")
     assert holds(done) == {
         ("constant", "2"): True,
         ("constant", "0"): False,
         ("forgetful", "all"): None,
         ("swallowed", "all"): False,
         ("crashes", "all"): None,
+        ("raises", "all"): None,
         ("teardown", "all"): None,
         ("excused", "all"): False,
     }

@@ -52,7 +52,9 @@ class Runner:
         return self._labs[job]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if session.config.option.collectonly or session.testsfailed or self.collection.problem:
+        option = session.config.option
+        will_stop = session.testsfailed and not option.continue_on_collection_errors
+        if option.collectonly or will_stop or self.collection.problem:
             return
         self._runs = planned_runs(self.collection, session.items)
         for job in self.collection.jobs:
@@ -109,7 +111,7 @@ class Runner:
         except (ClaimsError, NotTested) as ending:
             self._note(ending)
         except Refuted:
-            if self._attempt.outcome is None:
+            if self._attempt.outcome is None or self._attempt.outcome.holds:
                 raise  # not from check()
         else:
             return False
