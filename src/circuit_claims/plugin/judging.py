@@ -32,6 +32,10 @@ class Attempt:
     error: str | None = None
     skipped: str | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        return self.outcome is not None or self.untested is not None or self.error is not None
+
     def check(self, outcome: Outcome, planned: Planned, lab: Lab) -> None:
         """Keeps the outcome, unless something shows that it says nothing about the claim."""
         if self.checked:

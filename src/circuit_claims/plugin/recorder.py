@@ -2,10 +2,9 @@
 
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import write
@@ -25,8 +24,8 @@ class Update(BaseModel):
     case: Case | None = None
     error: str | None = None
     measurements: list[Measurement] = []
-    derived: dict[str, Any] = {}
-    setup: dict[str, Any] = {}
+    derived: dict[str, JsonValue] = {}
+    setup: dict[str, JsonValue] = {}
     snapshots: dict[Path, str] = {}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -23,6 +24,20 @@ from circuit_claims.record.schema import Case, Run
 from circuit_claims.views.words import printable
 
 
+class _Counts(NamedTuple):
+    """How much of a lab's log the recorder has."""
+
+    measurements: int = 0
+    derived: int = 0
+
+
+class _CaseKey(NamedTuple):
+    study: str
+    subject: str | None
+    claim: str
+    case: str
+
+
 class Runner:
     def __init__(self, collection: Collection) -> None:
         self.collection, self.config = collection, collection.config
@@ -38,10 +53,10 @@ class Runner:
         self._labs: dict[Job, Lab] = {}
         self._runs: dict[int, Run] = {}
         self._plan_sent = False
-        self._sent: dict[Job, tuple[int, int]] = {}
+        self._sent: dict[Job, _Counts] = {}
         self._told: set[tuple[Job, str]] = set()
         self._stored: dict[tuple[Job, str, str], Case] = {}
-        self._judged: dict[tuple[str, str | None, str, str], Case] = {}
+        self._judged: dict[_CaseKey, Case] = {}
         self._item: pytest.Item | None = None
         """The claim test whose fixtures or body are running."""
         self._attempt = Attempt()
@@ -132,14 +147,15 @@ class Runner:
             if not report.passed and not isinstance(raised, Refuted):
                 attempt.error = attempt.error or "one of its subtests failed, or was skipped"
             return report
-        ours = bool(attempt.untested or attempt.error or attempt.outcome is not None) and call.when == "setup"
+        # A fixture that ends the test with one of our exceptions is reported as a skip: see the setup hook.
+        our_skip = call.when == "setup" and attempt.has_ended
         skipped = isinstance(raised, pytest.skip.Exception)
         crashed = (raised is not None and not skipped) or (report.failed and not attempt.error)
         if crashed:
             attempt.error = f"the test ended in {type(raised).__name__ if raised else 'a failure'}"
-        elif skipped and not ours:
+        elif skipped and not our_skip:
             attempt.skipped = f"skipped: {raised}"
-        elif attempt.outcome is None and not (attempt.untested or attempt.error):
+        elif not attempt.has_ended:
             attempt.error = "the test ended without calling check(), so it showed nothing"
         case = self._case(planned)
         self._send(report, planned, case)
@@ -158,7 +174,9 @@ class Runner:
         except ClaimsError as error:
             self._attempt = Attempt(error=str(error))
             case = self._attempt.case(planned)
-        self._judged[planned.job.study.name, planned.job.subject.name, planned.claim.id, case.id] = case
+        self._judged[
+            _CaseKey(planned.job.study.name, planned.job.subject.name, planned.claim.id, case.id)
+        ] = case
         return case
 
     def _settle(self, report: pytest.TestReport, item: pytest.Item, case: Case) -> None:
@@ -174,19 +192,15 @@ class Runner:
         elif case.holds:
             report.outcome, report.longrepr = "passed", None
         elif case.holds is None:
-            report.outcome = "skipped"
-            report.longrepr = (
-                str(item.path),
-                (item.location[1] or 0) + 1,
-                printable(f"not tested: {case.why}"),
-            )
+            line, reason = (item.location[1] or 0) + 1, printable(f"not tested: {case.why}")
+            report.outcome, report.longrepr = "skipped", (str(item.path), line, reason)
         else:
             report.outcome, report.longrepr = "skipped", None
             report.wasxfail = printable(f"refuted: {case.observed}")
 
     def _failing_difference(self, planned: Planned, case: Case) -> verdicts.Difference | None:
         job = planned.job
-        in_base = self._judged.get((job.study.name, job.base, planned.claim.id, case.id))
+        in_base = self._judged.get(_CaseKey(job.study.name, job.base, planned.claim.id, case.id))
         if job.base and in_base is None and self._is_worker and planned.claim.origin != "setup":
             return None  # another worker has the base run, so only the record can tell
         run = self._runs[self.collection.jobs.index(job)]
@@ -197,8 +211,8 @@ class Runner:
 
     def _send(self, report: pytest.TestReport, planned: Planned, case: Case) -> None:
         lab, error = self.lab(planned.job), self._attempt.error
-        measurements, derived = self._sent.get(planned.job, (0, 0))
-        self._sent[planned.job] = len(lab.measurements), len(lab.derived)
+        measurements, derived = self._sent.get(planned.job, _Counts())
+        self._sent[planned.job] = _Counts(len(lab.measurements), len(lab.derived))
         update = Update.model_construct(
             plan={} if self._plan_sent else self._runs,
             job=self.collection.jobs.index(planned.job),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import pytest
 from pydantic import BaseModel, ValidationError
@@ -31,29 +31,38 @@ class _Stored(BaseModel):
     conditions: dict[str, drift.Outline]
 
 
+class _Comparison(TypedDict):
+    """As a record keeps it."""
+
+    holds: bool
+    rule: str
+    observed: str
+    untested: list[str]
+
+
 class ToleranceExtension(JSONSnapshotExtension):
     """A snapshot's name is its path. None is ever found unused, so none is ever deleted."""
 
     agrees = False
     """Set before each assertion: whether two snapshots agree depends on thresholds, which only a lab knows."""
 
-    def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
+    def matches(self, *, serialized_data: object, snapshot_data: object) -> bool:
         return self.agrees
 
-    def serialize(self, data: Any, **_: Any) -> str:
+    def serialize(self, data: Any, **_: object) -> str:
         rows = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in data["conditions"].items())
         head = json.dumps({key: value for key, value in data.items() if key != "conditions"})[:-1]
         return head + ', "conditions": {\n' + ",\n".join(rows) + "\n}}\n"
 
     @classmethod
-    def get_location(cls, *, test_location: Any, index: Any) -> str:
+    def get_location(cls, *, test_location: object, index: object) -> str:
         return str(index)
 
-    def discover_snapshots(self, **_: Any) -> SnapshotCollections:
+    def discover_snapshots(self, **_: object) -> SnapshotCollections:
         return SnapshotCollections()
 
     @classmethod
-    def write_snapshot(cls, **_: Any) -> None:
+    def write_snapshot(cls, **_: object) -> None:
         """The recorder writes them instead: only it knows whether every worker's tests passed."""
 
 
@@ -67,14 +76,14 @@ class Snapshots:
 
         `donors` are the unedited results, by case, of other cases whose prompts these edits read from.
         """
-        found: dict[str, Any] = self.lab.derive(
+        found = self.lab.derive(
             f"snapshot of {self.planned.label}", lambda: self._compare(results, donors or {})
         )
         return Outcome(
             found["holds"], found["rule"], None, found["observed"], untested=tuple(found["untested"])
         )
 
-    def _compare(self, results: Labelled, donors: Mapping[str, Labelled]) -> dict[str, Any]:
+    def _compare(self, results: Labelled, donors: Mapping[str, Labelled]) -> _Comparison:
         path, option = self._path(self.planned.case_id), self.request.config.option
         updating = option.update_snapshots or (option.update_new_snapshots_only and not path.exists())
         if updating and INSTALLED and path.is_relative_to(SUITE):

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, StrictInt, model_validator
 
@@ -18,7 +18,7 @@ KNOWN: tuple[Known, ...] = ("refuted", "unstable", "untestable")
 _Index = Annotated[StrictInt, Field(ge=0)]
 
 
-def _distinct(supernodes: dict[str, Any]) -> dict[str, Any]:
+def _distinct(supernodes: dict[str, tuple[Feature, ...]]) -> dict[str, tuple[Feature, ...]]:
     for feature, count in Counter(f for features in supernodes.values() for f in features).items():
         if count > 1:
             raise ValueError(f"feature {list(feature)} is listed {count} times: keep one")
@@ -115,7 +115,7 @@ class Subject(ForStudy):
         model = locate(model, Path.cwd())
         label = shareable(model)
         note = f"The features of {self.name}, in the weights of {label}. {self.note or ''}".strip()
-        cleared: dict[str, Any] = {kind: {} for kind in KNOWN} | {"compare_with": None}
+        cleared: dict[str, object] = {kind: {} for kind in KNOWN} | {"compare_with": None}
         changed = {"name": f"{self.name}+{label}", "model": model, "base": self.model, "note": note}
         return self.model_copy(update=cleared | changed)
 

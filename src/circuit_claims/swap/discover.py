@@ -94,7 +94,9 @@ def _shortlist(
     if settings.contrasts and not study.contrasts:
         raise ClaimsError(f"study {study.name}: contrasts: is missing: list members of no group there")
     dictionary, groups = engine.dictionary, list(members)
-    names = [m for group in groups for m in members[group]] + list(study.contrasts) * settings.contrasts
+    names = [m for group in groups for m in members[group]] + list(
+        study.contrasts if settings.contrasts else ()
+    )
     own = torch.tensor([[m in shown[group] for m in names] for group in groups]).float()
     others = torch.tensor([[m not in members[group] for m in names] for group in groups]).float()
     own, others = (mask / mask.sum(1, keepdim=True) for mask in (own, others))
@@ -110,11 +112,9 @@ def _shortlist(
             selective = (own @ active > 0.33) & (others @ active < settings.leak)
             if study.is_small:  # so few outsiders show little: ask how near they come to firing
                 headroom = dictionary.headroom(layer, inputs.to(engine.device)).float().cpu()
-                parts = headroom[: sum(map(len, members.values()))].split([len(members[g]) for g in groups])
-                near = torch.stack(
-                    [p.mean(0) + settings.clearance * p.std(0, correction=0) > 0 for p in parts]
+                selective &= _clear_of_the_others(
+                    headroom, [len(members[g]) for g in groups], settings.clearance
                 )
-                selective &= near.sum(0) == near.int()
         best, owner = (strength * selective).max(0)  # no feature serves two groups
         kept = best.nonzero()[:, 0]
         norms = engine.directions(layer, kept.tolist()).norm(dim=1)
@@ -133,6 +133,14 @@ def _shortlist(
         covered = sum((entry.by_member.clamp(max=entry.mean) for entry in entries), torch.zeros(len(names)))
         donors[group] = max(shown[group], key=lambda member: float(covered[names.index(member)]))
     return shortlists, donors
+
+
+def _clear_of_the_others(headroom: Tensor, sizes: list[int], clearance: float) -> Tensor:
+    """By group and feature: whether it stays well below firing on every other group. Rows come group by group."""
+    by_group = headroom[: sum(sizes)].split(sizes)
+    near = torch.stack([rows.mean(0) + clearance * rows.std(0, correction=0) > 0 for rows in by_group])
+    near_on_others = near.sum(0) - near.int()
+    return near_on_others == 0
 
 
 @dataclass
