@@ -45,7 +45,8 @@ def separator_of(prompt: str) -> Separator | None:
     """The comma in `1+1=2,2+2=4,3+5=` or in `2,4,6,`, but not in `a=1,5; b=2,5; c=`."""
     if not (found := _LINK.search(prompt)):
         return None
-    link = rf"\b{found[0]}\b" if found[0].isalnum() else regex.escape(found[0])
+    # Not \b, at which older releases of regex give up a partial match.
+    link = rf"(?<!\w){found[0]}(?!\w)" if found[0].isalnum() else regex.escape(found[0])
     first, *examples = (part.strip() for part in regex.split(link, prompt[: found.start()]))
     if not examples:
         return None
