@@ -157,6 +157,7 @@ def test_the_rows_that_are_kept_are_right_and_within_their_budget(asked):
 def test_a_batch_is_freed_without_the_garbage_collector(engine):
     """A cycle would keep each batch's keys and values on the device while the next ones run."""
     request = Request(prompt="ab", edits=[Edit(features=[(1, 2)], value=1)])
+    engine("gemma2").measure([request])  # the first pass imports modules, which keep its frames
     gc.disable()
     try:
         ran = batch.Batch(engine("gemma2"), engine("gemma2").network, [request])

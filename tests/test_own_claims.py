@@ -245,7 +245,7 @@ def test_an_unrelated_project_notices_nothing(run_pytest):
         head="",
     )
     done = run_pytest("-m", "gpu", "--model", "m", "--device", "d")
-    assert (done.code, done.text.splitlines()[-1].startswith("2 passed")) == (0, True)
+    assert (done.code, "2 passed" in done.text, "claims" in done.text) == (0, True, False)
     assert not Path("out").exists()
 
 

@@ -95,7 +95,9 @@ def gemma_scope_2s_cross_layer_layout(folder):
 
 
 def cross_layer_topk(folder):
-    return {"transcoders": str(tiny.save_transcoders(folder / "clt", HOOKS, "cross-layer")), "k": 5}
+    for path in tiny.save_transcoders(folder / "clt", HOOKS, "cross-layer").glob("W_enc_*"):
+        save_file({name: t.clone() for name, t in load_file(path).items() if "threshold" not in name}, path)
+    return {"transcoders": str(folder / "clt"), "k": 5}
 
 
 @needs_circuit_tracer
