@@ -12,7 +12,7 @@ from circuit_claims.engine.reading import Reader
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.checkpoint import Checkpoint, choose_device
 from circuit_claims.models.dictionary import Dictionary, Neurons, Transcoders
-from circuit_claims.models.layouts import TranscoderFiles
+from circuit_claims.models.saved_files import open_dictionary
 from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Steer
 from circuit_claims.spec.subject import Subject
 
@@ -46,9 +46,8 @@ class Engine(ABC):
         self.vocabulary = self.checkpoint.vocabulary
         self.dictionary: Dictionary
         if subject.transcoders:
-            self.dictionary = Transcoders(
-                TranscoderFiles(subject.transcoders, subject.k), self.checkpoint, self.device, self.dtype
-            )
+            files = open_dictionary(subject.transcoders, subject.k, self.checkpoint)
+            self.dictionary = Transcoders(files, self.checkpoint, self.device, self.dtype)
         else:
             self.dictionary = Neurons(self.checkpoint, self.device, self.dtype)
         self.use(subject)
@@ -75,9 +74,10 @@ class Engine(ABC):
         """The pre-activation at which each feature starts to fire, at the prompt's last token."""
         self.dictionary.check(features)
         layers = {layer for layer, _ in features}
-        if features and (k := self.dictionary.k):
-            preactivations = self._preactivations(prompt, layers)
-            return [float(preactivations[layer].topk(k).values[-1]) for layer, _ in features]
+        if features and self.dictionary.k:
+            preactivations = self._preactivations(prompt, layers).items()
+            bars = {layer: self.dictionary.bar(layer, pre[None])[0] for layer, pre in preactivations}
+            return [float(bars[layer][index]) for layer, index in features]
         fixed = {layer: self.dictionary.threshold(layer) for layer in layers}
         return [0.0 if (known := fixed[layer]) is None else float(known[index]) for layer, index in features]
 

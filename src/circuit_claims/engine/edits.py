@@ -85,14 +85,14 @@ class Edits:
             columns = upload(features.searchsorted(reads["feature"]))
             self.watched[upload(watching)] = self._at(layer, activations, reads["node"], columns).float()
         if len(setting):
-            self._set(layer, setting, features, activations)
+            self._set(layer, setting, features, activations, inputs)
 
     def _at(self, layer: int, activations: Tensor, nodes: Nodes, columns: Tensor) -> Tensor:
         """A node that has not started yet reads its twin's."""
         rows = self._round.table_rows(Site(layer, self._dictionary.input_hook).start)
         return activations[rows[self._round.upload(nodes)], columns]
 
-    def _set(self, layer: int, entries: Nodes, features: Nodes, activations: Tensor) -> None:
+    def _set(self, layer: int, entries: Nodes, features: Nodes, activations: Tensor, inputs: Tensor) -> None:
         """Works out what each edited node gains: (value - current) of each feature's decoder row."""
         sets, upload = self._plan.sets[entries], self._round.upload
         columns = upload(features.searchsorted(sets["feature"]))
@@ -111,6 +111,8 @@ class Edits:
         amounts = current.new_zeros(len(nodes), len(written)).index_put_(cells, values - current)
         if self._mask:
             amounts = (amounts * self._weights(self._mask, layer, written.tolist())).to(amounts.dtype)
+        if (scale := self._dictionary.coding(layer).output_scale(inputs)) is not None:
+            amounts = amounts * scale[self._round.rows(nodes)]
         W_dec = self._dictionary.decoder(self._network.decoder, layer, written.tolist())
         self._writes.append(_Write(layer, self._round.rows(nodes), amounts, W_dec))
 

@@ -169,7 +169,7 @@ class FastEngine(Engine):
         return self.dictionary.decoder(self.network.decoder, layer, features).float().sum(1).cpu()
 
     def reconstruction_errors(self, prompts: Sequence[str], layers: Collection[int]) -> list[float]:
-        """At each prompt's last token, the squared error over the squared MLP output, across `layers`."""
+        """At each prompt's last token, the squared error over the squared true output, across `layers`."""
         dictionary = self.dictionary
         if not isinstance(dictionary, Transcoders) or not layers:
             return [0.0] * len(prompts)
@@ -177,9 +177,10 @@ class FastEngine(Engine):
         sequences = [self.vocabulary.prompt(prompt) for prompt in prompts]
         traced = self.trace(sequences, read, [dictionary.input_hook, dictionary.output_hook])
         inputs = {layer: tensors[0].to(self.device) for layer, tensors in traced.items()}
-        real = torch.cat([traced[layer][1] for layer in layers], 1).float()
+        real = torch.cat([dictionary.coding(layer).target(traced[layer][1].float()) for layer in layers], 1)
         rebuilt = torch.cat([dictionary.reconstruct(layer, inputs) for layer in layers], 1).float().cpu()
-        return [round(e, 4) for e in finite((rebuilt - real).square().sum(1) / real.square().sum(1)).tolist()]
+        size = real.square().sum(1).clamp(min=1e-12)  # an output of zero gives a large error, not NaN
+        return [round(e, 4) for e in finite((rebuilt - real).square().sum(1) / size).tolist()]
 
     def _in_batches(
         self,

@@ -22,6 +22,11 @@ from circuit_claims.models.dictionary import Transcoders
 
 
 def check_supported(dictionary: Transcoders) -> None:
+    if not all(dictionary.coding(layer).is_plain for layer in dictionary.layers):
+        raise Unsupported(
+            f"circuit-tracer cannot run {dictionary.name}: it has no SAEs, no normalized or centred inputs, "
+            "and another TopK than SAELens's and sparsify's"
+        )
     kind = dictionary.checkpoint.config.model_type
     try:
         hooks = get_mapping(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]).feature_hook_mapping

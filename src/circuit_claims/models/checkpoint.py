@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models import weights
 from circuit_claims.models.adapter import Adapter, adapter_in
+from circuit_claims.models.architectures import Architecture
 from circuit_claims.models.config import read_config
 from circuit_claims.models.hub import Repository
 from circuit_claims.models.tokenizer import load_tokenizer, require_same_tokens
@@ -62,6 +63,8 @@ class Checkpoint:
         self.config: Any = config  # each family has attributes of its own
         self.folder = self.weights_source.file("config.json").parent
         self.shape = f"{config.num_hidden_layers} layers of width {config.hidden_size}"
+        self.has_layer_norm = not hasattr(config, "rms_norm_eps")
+        """As opposed to RMSNorm: each norm takes out the stream's mean."""
         if self.adapter:
             self.adapter.require_config(config)
 
@@ -89,14 +92,21 @@ class Checkpoint:
         try:
             repository = Repository(base)
             adapter = adapter_in(repository, None)
-            _, theirs = read_config(adapter.base if adapter else repository)
+            architecture, theirs = read_config(adapter.base if adapter else repository)
         except ClaimsError:
             return  # the base's own run reports this, and a fine-tune can run without it
-        if _build(theirs) != _build(self.config):
+        ours, wanted = _build(self.architecture, self.config), _build(architecture, theirs)
+        if ours != wanted:
             raise ClaimsError(
-                f"{self.name} is {_build(self.config)}, but the subject's features belong to {repository.name}, "
-                f"{_build(theirs)}. Find this model's own features with `circuit-claims discover --model`"
+                f"{self.name} is {ours}, but the subject's features belong to {repository.name}, "
+                f"{wanted}. Find this model's own features with `circuit-claims discover --model`"
             )
+
+    def misfit(self, dictionary: str, made_for: str) -> ClaimsError:
+        return ClaimsError(
+            f"{dictionary} was made for a model with {made_for}, but {self.name} has "
+            f"{self.shape}. Find this model's own features with `circuit-claims discover --model`"
+        )
 
     def check_weights(self) -> None:
         """Reads the files' headers, and of a folder's weights only those that are tied and stored twice."""
@@ -165,10 +175,9 @@ class Checkpoint:
         )
 
 
-def _build(config: PretrainedConfig) -> str:
+def _build(architecture: Architecture, config: PretrainedConfig) -> str:
     """What must be the same in a fine-tune. Its vocabulary may have grown."""
-    neurons = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
     return (
         f"a {config.model_type} with {config.num_hidden_layers} layers of width {config.hidden_size}, "
-        f"each with {config.num_attention_heads} heads and {neurons or 4 * config.hidden_size} neurons"
+        f"each with {config.num_attention_heads} heads and {architecture.d_mlp(config)} neurons"
     )

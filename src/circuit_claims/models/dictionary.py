@@ -7,17 +7,21 @@ from dataclasses import dataclass
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import sha256
 from circuit_claims.models.checkpoint import Checkpoint
-from circuit_claims.models.layouts import TranscoderFiles
+from circuit_claims.models.coding import Coding
+from circuit_claims.models.layouts import DictionaryFiles
 from circuit_claims.models.rows import RowCache, indices
 from circuit_claims.spec.request import Feature
 
 Encoder = Callable[[Float[Tensor, "token d_in"]], Float[Tensor, "token feature"]]
 _CPU_ROW_BYTES = 1 << 28
+_COMPETING_VALUES = 1 << 25
+"""Where features compete, all are computed: this many values at a time, whatever the batch."""
 _GPU_ROW_SHARE = 16
 """Rows that are kept between batches take at most one part in this many of a GPU's memory."""
 
@@ -32,7 +36,7 @@ class Dictionary(ABC):
     output_hook: str
     layers: Sequence[int]
     k: int | None = None
-    """For TopK: how many features of a layer are active at a time."""
+    """Where features compete, as in TopK: the most that are active in a layer at a time."""
 
     @abstractmethod
     def size(self, layer: int) -> int: ...
@@ -50,6 +54,9 @@ class Dictionary(ABC):
     def layers_written(self, layer: int) -> range:
         return range(layer, layer + 1)
 
+    def coding(self, layer: int) -> Coding:
+        return Coding()
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Tells this dictionary from any other in which the same ids would mean something else."""
@@ -57,6 +64,12 @@ class Dictionary(ABC):
     def threshold(self, layer: int) -> Float[Tensor, " feature"] | None:
         """JumpReLU's, where the features have one."""
         return None
+
+    def bar(self, layer: int, pre: Float[Tensor, "token feature"]) -> Float[Tensor, "token feature"]:
+        """The pre-activation at which each feature starts to fire, given all of the layer's."""
+        if self.coding(layer).k:
+            return self.coding(layer).bar(pre)
+        return torch.zeros_like(pre) if (fixed := self.threshold(layer)) is None else fixed.expand_as(pre)
 
     def identity(self) -> dict[str, object]:
         return {"name": self.name}
@@ -118,14 +131,16 @@ class Neurons(Dictionary):
 
 
 class Transcoders(Dictionary):
+    """Trained features. An SAE counts as a transcoder whose input and output are the same site."""
+
     def __init__(
-        self, files: TranscoderFiles, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+        self, files: DictionaryFiles, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
     ):
         self.files = files
         config, depth = self.files.config, checkpoint.config.num_hidden_layers
         hooks = config.feature_input_hook, config.feature_output_hook
         super().__init__(checkpoint, device, dtype, self.files.name, *hooks, config.layers or range(depth))
-        self.k = config.k
+        self.k = max(files.coding(layer).k or 0 for layer in self.layers) or None
         self._sizes: dict[int, int] = {}
         self._thresholds: dict[int, Tensor | None] = {}
         budget = _CPU_ROW_BYTES
@@ -137,10 +152,10 @@ class Transcoders(Dictionary):
             raise self._misfit(f"{made_for} layers")
 
     def _misfit(self, made_for: str) -> ClaimsError:
-        return ClaimsError(
-            f"{self.name} was made for a model with {made_for}, but {self.checkpoint.name} has "
-            f"{self.checkpoint.shape}. Find this model's own features with `circuit-claims discover --model`"
-        )
+        return self.checkpoint.misfit(self.name, made_for)
+
+    def coding(self, layer: int) -> Coding:
+        return self.files.coding(layer)
 
     def tensor(self, layer: int, name: str, rows: Sequence[int] | None = None) -> Tensor:
         return self.files.tensor(layer, name, rows).to(self.device, self.dtype)
@@ -170,25 +185,32 @@ class Transcoders(Dictionary):
         return self._sizes[layer]
 
     def encoder(self, layer: int, features: Sequence[int] | None = None) -> Encoder:
-        k = self.k
+        coding = self.coding(layer)
         if features is None:  # a search reads each whole layer once, so nothing is gained by keeping it
             chosen: slice | Tensor = slice(None)
             W_enc, b_enc = self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc")
         else:
             chosen = indices(features, self.device)
-            rows = None if k else features  # whether a feature is in the top k depends on all the others
+            rows = None if coding.k else features  # whether a feature wins depends on all the others
             W_enc, b_enc = (self.cache.get(self.tensor, layer, name, rows) for name in ("W_enc", "b_enc"))
         threshold = self.threshold(layer)
         floor = 0.0 if threshold is None else threshold[chosen]
 
         def encode(x: Tensor) -> Tensor:
-            pre = torch.nn.functional.linear(x, W_enc, b_enc)
-            if k:
-                top = pre.topk(k)
-                return torch.zeros_like(pre).scatter_(1, top.indices, top.values)[:, chosen]
+            seen = self._seen(layer, x)
+            if coding.k:
+                parts = seen.split(max(1, _COMPETING_VALUES // len(W_enc)))
+                return torch.cat([coding.winners(linear(part, W_enc, b_enc), chosen) for part in parts])
+            pre = linear(seen, W_enc, b_enc)
             return pre * (pre > floor)  # a product, so that NaN stays NaN
 
         return encode
+
+    def _seen(self, layer: int, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
+        """What the encoder's matrix is applied to."""
+        coding = self.coding(layer)
+        x = coding.prepared(x)
+        return x - self.cache.get(self.tensor, layer, "b_dec") if coding.subtracts_b_dec else x
 
     def decoder(
         self, model: nn.Module | None, layer: int, features: Sequence[int]
@@ -201,14 +223,12 @@ class Transcoders(Dictionary):
         return W_dec if self.files.cross_layer else W_dec[:, None]
 
     def preactivations(self, layer: int, x: Float[Tensor, "token d_model"]) -> Float[Tensor, "token feature"]:
-        return torch.nn.functional.linear(x, self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc"))
+        return linear(self._seen(layer, x), self.tensor(layer, "W_enc"), self.tensor(layer, "b_enc"))
 
     def headroom(self, layer: int, x: Tensor) -> Float[Tensor, "token feature"]:
         """How far each feature is above the point at which it fires; negative where it is off."""
         pre = self.preactivations(layer, x)
-        if k := self.k:
-            return pre - pre.topk(k).values[:, -1:]
-        return pre if (threshold := self.threshold(layer)) is None else pre - threshold
+        return pre - self.bar(layer, pre)
 
     def reconstruct(self, layer: int, inputs: dict[int, Tensor]) -> Float[Tensor, "token d_model"]:
         """The layer's output as the dictionary has it. Cross-layer sets need each earlier layer's input."""
@@ -219,13 +239,12 @@ class Transcoders(Dictionary):
             activations = self.encoder(source)(inputs[source])
             active = activations.any(0).nonzero()[:, 0].tolist()
             output = output + activations[:, active] @ self.decoder(None, source, active)[:, layer - source]
-        return output
+        return self.coding(layer).restored(output, inputs[layer])
 
     def fingerprint(self) -> str:
         if not self.files.repository.folder:
             return self.pinned()
-        biases = self.files.tensor(self.layers[-1], "b_enc").float()  # small, and unique to a training run
-        return f"sha256:{sha256(biases.numpy().tobytes())[:16]}"
+        return f"sha256:{sha256(self.files.sample(self.layers))[:16]}"
 
     def identity(self) -> dict[str, object]:
         return self.files.identity()
@@ -234,8 +253,7 @@ class Transcoders(Dictionary):
         return self.files.repository.pinned()
 
     def caveat(self) -> str | None:
-        trained_here = self.files.config.layers is not None
-        return "The dictionary is small and task-trained, and so weak evidence." if trained_here else None
+        return self.files.caveat()
 
     def downloads_beyond(self, layers: Iterable[int]) -> bool:
         listed = any(entry.startswith("hf://") for entry in self.files.config.transcoders or ())

@@ -12,6 +12,7 @@ from huggingface_hub import (
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
+    snapshot_download,
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import (
@@ -113,6 +114,26 @@ class Repository:
         except (Missing, OutOfReach):
             return False
         return True
+
+    def folders_with(self, name: str) -> list[str]:
+        """[""] if the file is here, and otherwise the folders in this one that have it. Fetches those files."""
+        root = self.folder
+        if not root:
+            if self.at_hand(name):
+                return [""]
+            with self._asking_for(f"*/{name}"):
+                pattern = self._on_hub(f"*/{name}")
+                snapshot = Path(snapshot_download(self.repo, revision=self.revision, allow_patterns=pattern))
+            self.revision, root = snapshot.name, snapshot / (self.subfolder or "")
+        return (
+            [""] if (root / name).is_file() else sorted(path.parent.name for path in root.glob(f"*/{name}"))
+        )
+
+    def parent(self) -> "Repository | None":
+        """The folder that holds this one, at the same revision."""
+        if self.folder:
+            return Repository(str(self.folder.parent))
+        return Repository(f"{self.name.rpartition('/')[0]}@{self.revision}") if self.subfolder else None
 
     def header(self, name: str) -> list[Stored]:
         """The tensors in a safetensors file. Of a file that is not cached, only the header is fetched."""

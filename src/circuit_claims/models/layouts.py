@@ -1,5 +1,6 @@
-"""Reads transcoders in each layout that circuit-tracer publishes, under one set of tensor names."""
+"""Reads a dictionary's tensors under one set of names, and each layout that circuit-tracer publishes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,6 +17,7 @@ from torch import Tensor
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import explained, read_text
 from circuit_claims.models.architectures import INPUT_HOOKS, OUTPUT_HOOKS
+from circuit_claims.models.coding import Coding
 from circuit_claims.models.hub import Missing, Repository
 from circuit_claims.spec.hosted import ALIASES
 
@@ -72,18 +74,67 @@ def _with_k(config: Config, k: int | None) -> Config:
     return config.model_copy(update={"activation": "topk", "k": k})
 
 
-class TranscoderFiles:
+class DictionaryFiles(ABC):
     """Fetches a layer's file when one of its tensors is first read."""
 
+    config: Config
+    cross_layer = False
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository, self.name = repository, repository.name
+
+    @abstractmethod
+    def path(self, layer: int, tensor: str = "W_enc") -> Path: ...
+
+    @abstractmethod
+    def _read(self, layer: int, name: str, rows: Sequence[int] | None) -> Tensor | None: ...
+
+    @abstractmethod
+    def coding(self, layer: int) -> Coding: ...
+
+    @abstractmethod
+    def sample(self, layers: Sequence[int]) -> bytes:
+        """A small part of the weights that tells them from those of any other training run."""
+
+    @abstractmethod
+    def caveat(self) -> str | None: ...
+
+    def identity(self) -> dict[str, object]:
+        return self.repository.identity()
+
+    def tensor(self, layer: int, name: str, rows: Sequence[int] | None = None) -> Tensor:
+        """W_enc [features, d_model], W_dec [features, (layers,) d_model], W_skip [out, in], or a vector."""
+        path = self.path(layer, name)
+        try:
+            tensor = self._read(layer, name, rows)
+        except (SafetensorError, BadZipFile, OSError, ValueError, IndexError, EOFError) as error:
+            raise ClaimsError(f"{self.name}: {path.name} is corrupt ({error}): get it again") from None
+        if tensor is None:
+            raise Missing(f"{self.name}: {path.name} has no tensor {name}: get it again")
+        # An infinite threshold is a way to switch a feature off.
+        if (tensor.isnan() if name == "threshold" else ~tensor.isfinite()).any():
+            raise ClaimsError(f"{self.name}: {name} in {path.name} holds NaN or infinity: get it again")
+        return tensor
+
+    def optional(self, layer: int, name: str) -> Tensor | None:
+        self.path(layer, name)
+        try:
+            return self.tensor(layer, name)
+        except Missing:
+            return None
+
+
+class TranscoderFiles(DictionaryFiles):
     def __init__(self, reference: str, k: int | None = None) -> None:
-        self.repository = Repository(ALIASES.get(reference, reference))
-        self.name = self.repository.name
+        super().__init__(Repository(ALIASES.get(reference, reference)))
         self._elsewhere: dict[str, Repository] = {}
         with explained(f"{self.name}/config.yaml"):
             try:
                 settings = yaml.safe_load(read_text(self.repository.file("config.yaml")))
             except yaml.YAMLError as error:
                 raise ValueError(" ".join(str(error).split())) from None
+            if isinstance(settings, dict) and not settings.keys() & {"model_kind", "feature_input_hook"}:
+                raise Missing(f"{self.name}/config.yaml is another program's")
             as_saved = Config.model_validate(settings)
             self.config = _with_k(as_saved, k)
         self._only_the_subject_says_topk = as_saved.activation != self.config.activation
@@ -107,23 +158,26 @@ class TranscoderFiles:
         reference = "@".join([f"{uri.netloc}/{repo}", *parse_qs(uri.query).get("revision", [])])
         return self._elsewhere.setdefault(reference, Repository(reference)).file(file)
 
-    def tensor(self, layer: int, name: str, rows: Sequence[int] | None = None) -> Tensor:
-        """W_enc [features, d_model], W_dec [features, (layers,) d_model], W_skip [out, in], or a vector."""
+    def coding(self, layer: int) -> Coding:
+        return Coding(k=self.config.k)
+
+    def sample(self, layers: Sequence[int]) -> bytes:
+        return self.tensor(layers[-1], "b_enc").float().numpy().tobytes()
+
+    def caveat(self) -> str | None:
+        trained_here = self.config.layers is not None
+        return "The dictionary is small and task-trained, and so weak evidence." if trained_here else None
+
+    def _read(self, layer: int, name: str, rows: Sequence[int] | None) -> Tensor | None:
         path = self.path(layer, name)
         keys = [Key(f"{name}_{layer}")] if self._split else [Key(name), *_ALSO_STORED_AS.get(name, [])]
-        try:
-            tensor = _read_npz(path, name, rows) if path.suffix == ".npz" else _read(path, keys, rows)
-        except (SafetensorError, BadZipFile, OSError, ValueError, IndexError, EOFError) as error:
-            raise ClaimsError(f"{self.name}: {path.name} is corrupt ({error}): get it again") from None
+        tensor = _read_npz(path, name, rows) if path.suffix == ".npz" else read_safetensors(path, keys, rows)
         if tensor is None:
-            raise Missing(f"{self.name}: {path.name} has no tensor {name}: get it again")
+            return None
         if name == "W_dec" and self.config.transcoders and self.cross_layer:
-            tensor = self._from_own_layer(tensor, layer, len(self.config.transcoders))
+            return self._from_own_layer(tensor, layer, len(self.config.transcoders))
         if name == "b_enc" and rows is None:
             self._check_k(layer, len(tensor))
-        # An infinite threshold is a way to switch a feature off.
-        if (tensor.isnan() if name == "threshold" else ~tensor.isfinite()).any():
-            raise ClaimsError(f"{self.name}: {name} in {path.name} holds NaN or infinity: get it again")
         return tensor
 
     def _check_k(self, layer: int, size: int) -> None:
@@ -141,15 +195,8 @@ class TranscoderFiles:
             )
         return W_dec[:, layer:]
 
-    def optional(self, layer: int, name: str) -> Tensor | None:
-        self.path(layer, name)
-        try:
-            return self.tensor(layer, name)
-        except Missing:
-            return None
 
-
-def _read(path: Path, keys: list[Key], rows: Sequence[int] | None) -> Tensor | None:
+def read_safetensors(path: Path, keys: list[Key], rows: Sequence[int] | None) -> Tensor | None:
     with safe_open(path, framework="pt") as file:
         stored = file.keys()
         if "log_thresholds" in stored:

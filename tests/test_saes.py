@@ -1,0 +1,129 @@
+"""Saved dictionaries as users meet them: found on a disk or the hub, searched, and put through the claims."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from circuit_claims import ClaimsError
+from circuit_claims.files import read_toml, sha256
+from tests.kit import planted, saes
+from tests.kit.hub import set_offline
+
+EXPECTED = json.loads((saes.SAELENS / "expected.json").read_text())
+COMMIT = "a" * 40
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return saes.save_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture
+def listing(hub):
+    saes.list_files(hub)
+    hub.serve("us/saes", saes.SAELENS)
+    return hub
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"ae.pt": "a pickle"},
+        {"config.yaml": "learning_rate: 1"},
+        {"cfg.json": '{"act_size": 16}'},
+        {"a/cfg.json": "[]"},
+        {"cfg.json": (saes.SAELENS / "centred/blocks.1.hook_resid_pre/cfg.json").read_text(), "sae.pt": ""},
+    ],
+)
+def test_any_other_folder_is_told_the_layouts(gpt2, tmp_path, files):
+    (tmp_path / "other/a").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / "other" / name).write_text(text)
+    with pytest.raises(ClaimsError, match=r"layouts load: circuit-tracer's .* SAELens's .* sparsify's"):
+        saes.engine(gpt2, tmp_path / "other").measure([saes.request([1])])
+
+
+def test_so_is_any_other_repository(gpt2, listing):
+    listing.serve("us/model", gpt2)
+    for reference in ("us/model", "us/saes/absent"):
+        with pytest.raises(ClaimsError, match="layouts load"):
+            saes.engine(gpt2, reference)
+
+
+def test_a_hosted_set_fetches_only_the_layers_that_are_used_and_then_runs_offline(gpt2, listing, monkeypatch):
+    engine = saes.engine(gpt2, "us/saes/standard")
+    measured = engine.measure([saes.request([2])])
+    weights = [name for name in listing.downloads if not name.endswith("cfg.json")]
+    assert weights == ["us/saes/standard/blocks.2.hook_resid_pre/sae_weights.safetensors"]
+    assert engine.dictionary.fingerprint() == f"us/saes/standard@{COMMIT}"
+    assert engine.dictionary.downloads_beyond([2])
+    set_offline(monkeypatch, True)
+    for reference in (
+        "us/saes/standard",
+        engine.dictionary.pinned(),
+        "us/saes/standard/blocks.2.hook_resid_pre",
+    ):
+        assert saes.engine(gpt2, reference).measure([saes.request([2])]) == measured
+    with pytest.raises(ClaimsError, match="is not cached"):
+        saes.engine(gpt2, "us/saes/gated")
+
+
+def test_one_hosted_dictionary(gpt2, listing):
+    saes.assert_gives(saes.engine(gpt2, "us/saes/gated/blocks.1.hook_resid_mid@main"), EXPECTED["gated"])
+
+
+@pytest.fixture
+def planted_sae(options, tmp_path):
+    """An SAE of the stream that leaves the planted model: the transcoder's features read the same there."""
+    tensors = load_file("planted-transcoders/layer_1.safetensors")
+    tensors["threshold"] = tensors.pop("activation_function.threshold")
+    tensors["W_enc"] = tensors["W_enc"].T.contiguous()
+    tensors["b_dec"] = torch.eye(planted.WIDTH)[planted.CONSTANT] * planted.SIZE
+    shape = {"architecture": "jumprelu", "d_in": planted.WIDTH, "d_sae": planted.FEATURES}
+    Path("sae").mkdir()
+    Path("sae/cfg.json").write_text(
+        json.dumps(shape | {"metadata": {"hook_name": "blocks.1.hook_resid_post"}})
+    )
+    save_file(tensors, "sae/sae_weights.safetensors")
+
+
+def test_an_sae_is_searched_and_verified_with_the_controls(cli, verify, planted_sae):
+    sources = ["--study", "study.toml", "--model", "planted-model", "--transcoders", "sae"]
+    assert cli("discover", *sources, "--out", "found.toml").code == 0
+    found = read_toml(Path("found.toml"))
+    assert "SAE's, read and edited at hook_resid_post" in found["note"]
+    assert {index // 2 for _, index in found["supernodes"]["India"]} == {0}
+
+    done = verify("--study", "study.toml", "--subject", "found.toml", marks="gpu")
+    verdicts = done.verdicts()
+    assert (done.code, verdicts["swap"], verdicts.get("engine-parity", "not-tested")) == (
+        0,
+        "holds",
+        "not-tested",
+    )
+    assert "error" not in verdicts.values()
+    hashes = {path.name: sha256(path) for path in Path("sae").iterdir()}
+    assert done.record.runs[0].provenance.transcoders["sha256"] == hashes
+
+
+def test_an_sae_no_longer_fits_a_stream_that_has_changed(verify, planted_sae):
+    subject = Path("planted.toml")
+    subject.write_text(subject.read_text().replace("planted-transcoders", "sae"))
+    shutil.copytree("planted-model", "same")
+    planted.damage("planted-model", "larger", {"model.embed_tokens.weight": 2})
+    done = verify(
+        "--study", "study.toml", "--subject", "planted.toml", "--model", "same", "--model", "larger"
+    )
+    assert [done.verdicts(run)["dictionary-fits"] for run in (1, 2)] == ["holds", "refuted"]
+
+
+def test_an_mlp_that_writes_nothing_refutes_the_fit(verify, options):
+    planted.damage("planted-model", "zeroed", {"model.layers.1.mlp.down_proj.weight": 0})
+    done = verify(*options, "--model", "zeroed")
+    assert done.verdicts(1)["dictionary-fits"] == "refuted"
+    assert "error" not in done.verdicts(1).values()

@@ -1,0 +1,132 @@
+"""Dictionaries that sparsify saves, against its own class hooked into a plain transformers model."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from circuit_claims import ClaimsError
+from tests.kit import saes
+from tests.kit.plain import plain
+
+sparsify = pytest.importorskip("sparsify", exc_type=ImportError)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    kinds = ("gpt2", "llama", "gemma2", "gpt_neox")
+    return {kind: saes.save_model(tmp_path_factory.mktemp(kind), kind) for kind in kinds}
+
+
+def save(folder, **settings):
+    config = sparsify.SparseCoderConfig(**{"num_latents": saes.FEATURES, "k": 6} | settings)
+    saes.randomize(sparsify.SparseCoder(saes.WIDTH, config)).save_to_disk(folder)
+    return sparsify.SparseCoder.load_from_disk(folder)
+
+
+@torch.no_grad()
+def their_numbers(engine, coders):
+    """`coders` are by layer and hookpoint. As in training, each is of its module's input and output."""
+    model, activations, rebuilt, real = plain(engine), {}, [], []
+
+    def compare(layer, coder, x, output):
+        rebuilt.append(coder(x, output).sae_out[-1])
+        real.append(output[-1].clone())
+
+    def edit(layer, coder, x, output):
+        top = coder.encode(x)
+        activations[layer] = torch.zeros_like(top.pre_acts).scatter(1, top.top_indices, top.top_acts)
+        every = torch.arange(saes.FEATURES).repeat(len(x), 1)
+        output += coder.decode(saes.edited(activations[layer]), every) - coder.decode(*top[:2])
+
+    def hook(step, layer, coder, _, inputs, outputs):
+        output = (outputs[0] if isinstance(outputs, tuple) else outputs)[0]
+        step(layer, coder, inputs[0][0] if coder.cfg.transcode else output, output)
+
+    for step in (compare, edit):
+        handles = [
+            model.base_model.get_submodule(hookpoint).register_forward_hook(partial(hook, step, layer, coder))
+            for (layer, hookpoint), coder in coders.items()
+        ]
+        logits = model(torch.tensor([engine.vocabulary.prompt(saes.PROMPT)])).logits[0, -1]
+        for handle in handles:
+            handle.remove()
+    return saes.numbers(activations, logits, rebuilt, real)
+
+
+@pytest.mark.parametrize(
+    ("model", "hookpoint", "settings"),
+    [
+        ("gpt2", "h.{}", {}),
+        ("gpt2", "h.{}.attn", {}),
+        ("gpt2", "h.{}.mlp", {"transcode": True, "skip_connection": True}),
+        ("llama", "layers.{}", {"activation": "groupmax"}),
+        ("llama", "layers.{}", {"transcode": True}),
+        ("llama", "layers.{}.self_attn", {"skip_connection": True}),
+        ("gemma2", "layers.{}.mlp", {}),
+        ("gemma2", "layers.{}.mlp", {"transcode": True, "activation": "groupmax", "k": 3}),
+        ("gpt_neox", "layers.{}", {}),
+        ("gpt_neox", "layers.{}.attention", {}),
+        ("gpt_neox", "layers.{}.mlp", {"transcode": True}),
+    ],
+)
+def test_encoding_decoding_and_an_edited_pass(models, tmp_path, monkeypatch, model, hookpoint, settings):
+    # Where Triton is installed, sparsify's decoder takes only tensors on a GPU.
+    monkeypatch.setattr("sparsify.sparse_coder.decoder_impl", sparsify.utils.eager_decode)
+    torch.manual_seed(0)
+    names = {layer: hookpoint.format(layer) for layer in (0, 1, 3)}
+    coders = {(layer, name): save(tmp_path / "run" / name, **settings) for layer, name in names.items()}
+    engine = saes.engine(models[model], tmp_path / "run")
+    saes.assert_gives(engine, their_numbers(engine, coders))
+
+
+@pytest.mark.parametrize("activation", ["topk", "groupmax"])
+def test_a_feature_fires_exactly_where_it_has_headroom(models, tmp_path, activation):
+    torch.manual_seed(0)
+    save(tmp_path / "layers.1", activation=activation)
+    engine = saes.engine(models["llama"], tmp_path / "layers.1")
+    x = torch.randn(50, saes.WIDTH, device=engine.device)
+    assert torch.equal(engine.dictionary.headroom(1, x) >= 0, engine.dictionary.encoder(1)(x) > 0)
+
+
+@pytest.mark.parametrize("name", ["model.layers.2.mlp", "gpt_neox.layers.2.mlp", "layers.2.mlp/seed1"])
+def test_the_folders_name_may_have_a_prefix_or_a_seed(models, tmp_path, name):
+    save(tmp_path / name)
+    dictionary = saes.engine(models["gpt_neox"], tmp_path / name).dictionary
+    assert (list(dictionary.layers), dictionary.output_hook) == ([2], "mlp.hook_out")
+
+
+def test_an_sae_of_the_embedding_is_left_out_of_a_set(models, tmp_path):
+    for name in ("embed_tokens", "layers.0"):
+        save(tmp_path / "run" / name)
+    assert list(saes.engine(models["llama"], tmp_path / "run").dictionary.layers) == [0]
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "changes", "message"),
+    [
+        ("llama", "my-sae", {}, "'my-sae' is no layer's: name it like layers.3"),
+        ("llama", "layers.1.mlp.down_proj", {}, "use one of layers.N, layers.N.mlp, layers.N.self_attn"),
+        ("gemma2", "layers.1.self_attn", {}, "'layers.1.self_attn' is not supported"),
+        ("llama", "layers.1", {"signed": True}, "`signed`"),
+        ("llama", "layers.1", {"activation": "batchtopk"}, "activation"),
+        ("llama", "layers.1", {"activation": "groupmax", "k": 5}, "cannot split 12 features"),
+        ("llama", "layers.1.mlp", {"transcode": None, "skip_connection": True}, "early sparsify transcoder"),
+    ],
+)
+def test_what_is_refused_by_name(models, tmp_path, model, name, changes, message):
+    save(tmp_path / name)
+    saes.change_config(tmp_path / name, **changes)
+    with pytest.raises(ClaimsError, match=message):
+        saes.engine(models[model], tmp_path / name)
+
+
+@pytest.mark.parametrize("named", ["run", "run/layers.1.mlp"])
+def test_a_transcoder_that_only_its_runs_config_calls_one_is_not_run_as_an_sae(models, tmp_path, named):
+    save(tmp_path / "run/layers.1.mlp")
+    saes.change_config(tmp_path / "run/layers.1.mlp", transcode=None)
+    assert saes.engine(models["llama"], tmp_path / named).dictionary.input_hook == "mlp.hook_out"
+    (tmp_path / "run/config.json").write_text(json.dumps({"transcode": True}))
+    with pytest.raises(ClaimsError, match="early sparsify transcoder"):
+        saes.engine(models["llama"], tmp_path / named)
