@@ -200,7 +200,7 @@ class Lab:
 
     def need_every_layer(self, engine: "Engine") -> None:
         if engine.dictionary.downloads_beyond(self.subject.layers) and not self.options.download_all:
-            raise Unavailable("this would download every transcoder layer: allow it with --download-all")
+            raise Unavailable("this would download every dictionary layer: allow it with --download-all")
 
     def _loading(self, step: Callable[[], T]) -> T:
         if self._failure:

@@ -23,7 +23,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "dtype": {"choices": get_args(Dtype), "help": "in place of the subject's own"},
     "engine": {"choices": ["fast", "circuit-tracer"], "help": "what runs the model (default: fast)"},
     "reference": {"action": "store_true", "help": "insist on circuit-tracer's check, and trace the headline"},
-    "download-all": {"action": "store_true", "help": "also run controls that fetch every transcoder layer"},
+    "download-all": {"action": "store_true", "help": "also run controls that fetch every dictionary layer"},
     "strict": {"action": "store_true", "help": "fail on every difference: controls and improvements too"},
     "out": {"metavar": "DIR", "help": "for the record and report (default: a new folder in claim-runs/)"},
 }

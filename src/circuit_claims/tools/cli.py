@@ -46,10 +46,12 @@ def _parser() -> argparse.ArgumentParser:
     discover = command("discover", "find each group's features, and write a subject file", "device", "dtype")
     discover.add_argument("--study", default="currency", metavar="S", help="default: currency")
     source = discover.add_mutually_exclusive_group(required=True)
-    source.add_argument("--subject", metavar="S", help="use this subject's model and transcoders")
+    source.add_argument("--subject", metavar="S", help="use this subject's model and dictionary")
     source.add_argument("--model", metavar="M", help="a hub id or folder")
     discover.add_argument(
-        "--transcoders", metavar="T", help="a hub id or folder (default with --model: neurons)"
+        "--transcoders",
+        metavar="T",
+        help="transcoders or SAEs, as a hub id or folder (default with --model: neurons)",
     )
     discover.add_argument(
         "--features", type=_positive, default=8, metavar="N", help="at most, a group (default: 8)"
