@@ -160,9 +160,9 @@ def test_a_batch_is_freed_without_the_garbage_collector(engine):
     engine("gemma2").measure([request])  # the first pass imports modules, which keep its frames
     gc.disable()
     try:
-        ran = batch.Batch(engine("gemma2"), engine("gemma2").network, [request])
-        ran.ask([reading.Query(0, (7,), ())])
-        tree = weakref.ref(ran._plan.tree)
+        ran = batch.Batch(engine("gemma2"), engine("gemma2").network, engine("gemma2").resolve([request]))
+        ran.ask([reading.Query(0, (7,), ())], top=1)
+        tree = weakref.ref(ran.plan.tree)
         del ran
         assert tree() is None
     finally:
@@ -207,10 +207,10 @@ def test_out_of_memory_halves_the_batch_then_says_what_is_needed(tiny_subject, m
     many = [Request(prompt=f"prompt {i}") for i in range(16)]
     expected, room = engine.measure(many), 3
 
-    def cramped(self, queries):
-        if len(self.requests) > room:
+    def cramped(self, queries, top):
+        if len(self.runs) > room:
             raise torch.OutOfMemoryError
-        return ask(self, queries)
+        return ask(self, queries, top)
 
     monkeypatch.setattr(batch.Batch, "ask", cramped)
     assert max(map(gap, expected, engine.measure(many))) < 1e-4

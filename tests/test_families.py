@@ -124,9 +124,9 @@ def test_the_sites_that_are_only_read(neurons, family):
 def test_a_round_whose_clean_twins_are_all_computed(neurons):
     engine = neurons("llama")
     request = Request(prompt=PROMPT, edits=[Edit(features=[(2, 1)], value=9)])
-    batch = Batch(engine, engine.network, [Request(prompt=PROMPT), request])
+    batch = Batch(engine, engine.network, engine.resolve([Request(prompt=PROMPT), request]))
     batch.resid([Query(0, (7,), ())])
-    expected = Batch(engine, engine.network, [request]).resid([Query(0, (7,), ())])
+    expected = Batch(engine, engine.network, engine.resolve([request])).resid([Query(0, (7,), ())])
     assert torch.allclose(batch.resid([Query(1, (7,), ())]), expected, atol=1e-4)
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuit_claims import Edit, Request, Watch
-from circuit_claims.engine import attention, edits, network, tree
+from circuit_claims.engine import attention, edits, network, tree, values
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reference import ReferenceEngine
 from tests.kit import tiny
@@ -83,32 +83,33 @@ def logit_cap_dropped(patch):
 
 
 def attention_thawed(patch):
-    edited = tree.Tree.edited
-    patch.setattr(
-        tree.Tree,
-        "edited",
-        lambda self, twin, parent, start, frozen: edited(self, twin, parent, start, False),
-    )
+    edited = tree.Tree.edited_all
+
+    def thawed(self, twins, parents, starts, frozen):
+        edited(self, twins, parents, starts, frozen & False)
+
+    patch.setattr(tree.Tree, "edited_all", thawed)
 
 
 def stale_activation(patch):
     """Reads `current` from the clean pass."""
-    set_ = edits.Edits._set
+    read = values.Seen.values
 
-    def stale(self, layer, entries, features, activations):
-        twins = self._round.twin[self._round.nodes[: len(activations)]]
-        set_(self, layer, entries, features, activations[self._round.rows(twins)])
+    def stale(self, cells, columns):
+        found = read(self, cells, columns)
+        return found._replace(current=found.clean)
 
-    patch.setattr(edits.Edits, "_set", stale)
+    patch.setattr(values.Seen, "values", stale)
 
 
 def written_before_the_norm(patch):
     taps = edits.Edits.taps
 
-    def earlier(site):
-        return site._replace(hook="mlp.hook_out") if site.hook == "hook_mlp_out" else site
+    def earlier(*arguments):
+        for site, tap in taps(*arguments):
+            yield site._replace(hook="mlp.hook_out") if site.hook == "hook_mlp_out" else site, tap
 
-    patch.setattr(edits.Edits, "taps", lambda self: {earlier(site): tap for site, tap in taps(self).items()})
+    patch.setattr(edits.Edits, "taps", earlier)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from circuit_claims.record.jobs import load
     from circuit_claims.spec.charts import Heatmap, Table
     from circuit_claims.spec.finding import Finding, Fixture, register
-    from circuit_claims.spec.request import Edit, Request, Steer, Watch
+    from circuit_claims.spec.request import Edit, Patch, Request, Steer, Watch
     from circuit_claims.spec.study import Study
     from circuit_claims.views.drawing import Drawing
 
@@ -28,6 +28,7 @@ __all__ = [
     "Lab",
     "NotTested",
     "Outcome",
+    "Patch",
     "Refuted",
     "Request",
     "Result",

@@ -4,7 +4,7 @@ Queries go in blocks of neighbouring rows. Each block gathers the keys that any 
 a mask tells them apart. As many blocks as memory allows go through one call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ _ALIGNMENT = 8
 """CUDA's fused kernel would copy, at every layer, a mask whose width is no multiple of this."""
 _PAIRS_PLANNED = 1 << 20
 """How many pairs of a query and its ancestor are listed at a time."""
+_PAIRS_WATCHED = 1 << 17
+"""How many such pairs have their key gathered at a time, for a watch."""
 _CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 26
 """How many attention scores one call computes: what stays in a CPU's cache; a full batch's on a GPU."""
 
@@ -31,6 +33,10 @@ class Settings(NamedTuple):
     scaling: float
     cap: float | None
     window: int | None
+
+
+Look = Callable[[Float[Tensor, "row head d_head"], Float[Tensor, "row kv_head d_head"], Settings], None]
+"""Sees a layer's queries and keys, as they are about to be multiplied."""
 
 
 class _Columns(NamedTuple):
@@ -55,8 +61,8 @@ class _Group(NamedTuple):
 class TreeAttention:
     """One round's attention, planned once for all the layers that look equally far back."""
 
-    def __init__(self, this_round: Round) -> None:
-        self._round = this_round
+    def __init__(self, this_round: Round, looks: Mapping[int, Look]) -> None:
+        self._round, self._looks = this_round, looks
         self._longest = int(this_round.position[this_round.nodes].max()) + 1
         self._plans: dict[int, list[_Group]] = {}
 
@@ -70,6 +76,8 @@ class TreeAttention:
     ) -> Float[Tensor, "row head d_head"]:
         tree, table_rows = self._round.tree, self._round.table_rows(layer)
         keys, values = tree.keep(layer, "keys", key), tree.keep(layer, "values", value)
+        if layer in self._looks:
+            self._looks[layer](query, keys, settings)
         live, heads, _ = query.shape
         reach = min(settings.window or self._longest, self._longest)
         if reach not in self._plans:
@@ -138,6 +146,29 @@ class TreeAttention:
         seen = np.zeros((*blocks.shape, widths.max()), dtype=bool)
         seen[block, query, place_in_block[column_of_pair]] = True
         return _Columns(keys, values, seen, widths)
+
+
+def attention_to(
+    this_round: Round, layer: int, watched: NDArray[Any], query: Tensor, keys: Tensor, settings: Settings
+) -> Float[Tensor, " watched"]:
+    """How much each `node` attends with its head `index` to positions from `to` up to `to_stop`. First round only."""
+    upload, rows, twin = this_round.upload, this_round.table_rows(layer), this_round.twin
+    longest = int(watched["position"].max()) + 1
+    reach = min(settings.window or longest, longest)
+    together, shares = max(1, _PAIRS_WATCHED // reach), []
+    for some in np.split(watched, range(together, len(watched), together)):
+        nodes = np.where(this_round.frozen[some["node"]], twin[some["node"]], some["node"])
+        ancestors, heads = _ancestors(nodes, this_round.parent, reach), upload(some["index"])
+        kv_heads = heads // (query.shape[1] // keys.shape[1])
+        seen = keys[rows[upload(ancestors)], kv_heads[:, None]]
+        scores = (seen @ query[rows[upload(nodes)], heads, :, None])[..., 0] * settings.scaling
+        if settings.cap:
+            scores = soft_cap(scores, settings.cap)
+        pattern = scores.masked_fill(upload(ancestors == ROOT), -torch.inf).softmax(-1, dtype=torch.float32)
+        positions = some["position"][:, None] - np.arange(reach)
+        wanted = (positions >= some["to"][:, None]) & (positions < some["to_stop"][:, None])
+        shares.append((pattern * upload(wanted)).sum(1))
+    return torch.cat(shares)
 
 
 def _ancestors(nodes: Nodes, parent: Nodes, reach: int) -> Nodes:

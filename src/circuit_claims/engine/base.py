@@ -2,38 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuit_claims.engine.reading import Reader
+from circuit_claims.engine.resolver import Resolver
+from circuit_claims.engine.runs import Runs
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.checkpoint import Checkpoint, choose_device
 from circuit_claims.models.dictionary import Dictionary, Neurons, Transcoders
 from circuit_claims.models.saved_files import open_dictionary
-from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Steer
+from circuit_claims.spec.request import Feature, Measurement, Request
 from circuit_claims.spec.subject import Subject
 
 
-class Origin(NamedTuple):
-    prompt: str
-    position: int
-
-
-class Assignment(NamedTuple):
-    """A feature becomes `factor`, times its clean activation at `source` if that is given."""
-
-    factor: float
-    source: Origin | None
-    edit: int
-    """The place, in the request's edits, of the one that asks for this."""
-
-
-def differs(value: Float[Tensor, "*n"], other: Float[Tensor, "*n"]) -> Bool[Tensor, "*n"]:
+def differs(value: Float[Tensor, "*n width"], other: Float[Tensor, "*n width"]) -> Bool[Tensor, "*n"]:
     """By more than float32's rounding, which depends on the batch in which an activation was read."""
-    return (value - other).abs() > 1e-5 * other.abs()
+    return (value - other).abs().amax(-1) > 1e-5 * other.abs().amax(-1)
 
 
 class Engine(ABC):
@@ -93,24 +81,13 @@ class Engine(ABC):
 
     def check(self, requests: Sequence[Request]) -> None:
         """Raises what can be known without weights, which load at the first measurement."""
-        features: set[Feature] = set()
-        for request in requests:
-            self.vocabulary.prompt(request.prompt)
-            for answer in request.answers:
-                self.vocabulary.spellings(request.prompt, answer)
-            for part in (*request.edits, *request.watch):
-                if isinstance(part, Steer):
-                    self._check_steer(part)
-                else:
-                    features.update(part.features)
-        self.dictionary.check(sorted(features))
+        self.resolve(requests)
 
-    def _check_steer(self, steer: Steer) -> None:
-        depth = self.checkpoint.config.num_hidden_layers
-        if steer.layer >= depth:
-            raise ClaimsError(
-                f"Steer: {self.checkpoint.name} has no layer {steer.layer}: use 0 to {depth - 1}"
-            )
+    def resolve(self, requests: Sequence[Request]) -> Runs:
+        for prompt, answers in dict.fromkeys([(request.prompt, request.answers) for request in requests]):
+            for answer in answers:
+                self.vocabulary.spellings(prompt, answer)
+        return Resolver(self.checkpoint, self.dictionary).runs(requests)
 
     def describe(self, setup: dict[str, Any], requests: Sequence[Request]) -> None:
         """Brings a run's provenance up to date with these measured requests."""
@@ -132,27 +109,3 @@ class Engine(ABC):
             prompts[prompt] = list(self.vocabulary.prompt(prompt))
         for answer, prompt in {a: request.prompt for request in requests for a in request.answers}.items():
             answers[answer] = [list(tokens) for tokens in self.vocabulary.spellings(prompt, answer)]
-
-    def assignments(self, request: Request) -> dict[tuple[int, Feature], Assignment]:
-        """By position and feature. Where edits overlap the later one wins, as in circuit-tracer."""
-        assigned = {}
-        for place, edit in enumerate(request.edits):
-            if not isinstance(edit, Edit):
-                continue
-            positions = self.vocabulary.positions(request.prompt, edit.position)
-            if edit.scale is None:
-                values = [Assignment(edit.value or 0.0, None, place)]
-            else:
-                donor = request.prompt if edit.donor is None else edit.donor
-                where = edit.position if edit.donor_position is None else edit.donor_position
-                sources = self.vocabulary.positions(donor, where)
-                values = [Assignment(edit.scale, Origin(donor, source), place) for source in sources]
-            if len(values) not in (1, len(positions)):
-                raise ClaimsError(
-                    f"an edit of {len(positions)} positions in {request.prompt!r} reads {len(values)} "
-                    "from its donor: give a donor_position of one, or of as many"
-                )
-            for i, position in enumerate(positions):
-                for feature in edit.features:
-                    assigned[position, feature] = values[i % len(values)]
-        return assigned

@@ -1,72 +1,150 @@
-"""One batch of requests on the fast engine: its prompts run first, and their continuations on demand."""
+"""One batch of runs on the fast engine: its prompts run first, and their continuations on demand."""
 
-from collections.abc import Sequence
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_claims.engine.attention import Settings, attention_to
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.edits import Edits, Mask
-from circuit_claims.engine.network import Network
-from circuit_claims.engine.plan import Plan
+from circuit_claims.engine.network import Network, Site, Tap, in_turn
+from circuit_claims.engine.patches import Patches
+from circuit_claims.engine.plan import Group, Plan
 from circuit_claims.engine.reading import Query, Step, finite, short, summarise
-from circuit_claims.engine.tree import Round, upload
+from circuit_claims.engine.runs import Kind, Runs, Table
+from circuit_claims.engine.tree import Nodes, Round, upload
+from circuit_claims.engine.values import Effects
 from circuit_claims.spec.request import Request
 
 _CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 160, 640
 """Enough for an efficient product, and few enough that the allocator reuses the memory."""
 
 
+class Watched(NamedTuple):
+    """By the name of the watch."""
+
+    activations: dict[str, tuple[float, ...]]
+    patterns: dict[str, tuple[float, ...]]
+
+
 class Batch:
-    def __init__(
-        self, engine: Engine, network: Network, requests: Sequence[Request], mask: Mask | None = None
-    ) -> None:
-        self.engine, self.network, self.requests = engine, network, requests
-        self._top = max(request.top for request in requests)
-        self._plan = Plan(engine, requests)
-        prompts = Round(self._plan.tree)
-        self._edits = Edits(engine, network, self._plan, prompts, mask)
-        self._finals = network.run(prompts, self._edits.taps())
+    def __init__(self, engine: Engine, network: Network, runs: Runs, mask: Mask | None = None) -> None:
+        self.network, self.runs = network, runs
+        self.plan, self.effects = Plan(engine, runs), Effects(runs)
+        self._watched = torch.zeros(len(self.plan.watched), device=engine.device)
+        self._edits = Edits(engine, network, self.plan, self.effects, self._watched, mask)
+        self._finals = self._run(self.plan.edited)
         """The last layer's output, in the order of `Tree.computed`."""
 
-    def resid(self, queries: Sequence[Query]) -> Float[Tensor, "query d_model"]:
-        """The last layer's output after each query's tokens. Those that are new run as one more round."""
-        tree, nodes = self._plan.tree, []
-        for query in queries:
-            end = self._plan.ends[query.request]
-            nodes.append(tree.path(query.tokens, after=end)[-1] if query.tokens else end)
+    def _run(self, edited: Mapping[Group, Table]) -> Float[Tensor, "row d_model"]:
+        """Runs the nodes that are new as one more round."""
+        plan, this_round = self.plan, Round(self.plan.tree)
+        patches = Patches(self.network, plan, self.effects, this_round, edited)
+        taps: dict[Site, list[Tap]] = defaultdict(list)
+        for site, tap in chain(
+            patches.taps(Kind.HEAD, Kind.RESID),
+            self._edits.taps(this_round, edited),
+            patches.taps(Kind.MLP),
+            [patches.last_tap()],
+        ):
+            taps[site].append(tap)
+        layers = plan.watched["layer"][plan.watched["kind"] == Kind.HEAD] if not this_round.first else []
+        looks = {layer: partial(self._look, this_round, layer) for layer in np.unique(layers).tolist()}
+        return self.network.run(
+            this_round, {s: partial(in_turn, each) for s, each in taps.items()}, looks=looks
+        )
+
+    def _look(self, this_round: Round, layer: int, query: Tensor, keys: Tensor, settings: Settings) -> None:
+        watched = self.plan.watched
+        places = np.flatnonzero((watched["kind"] == Kind.HEAD) & (watched["layer"] == layer))
+        shares = attention_to(this_round, layer, watched[places], query.detach(), keys.detach(), settings)
+        self._watched[this_round.upload(places)] = shares
+
+    def finals(
+        self, nodes: Nodes, edited: Mapping[Group, Table] | None = None
+    ) -> Float[Tensor, "node d_model"]:
+        """The last layer's output at these nodes. Any that are new run first, with these edits."""
+        tree = self.plan.tree
         if len(tree.computed) < len(tree):
-            self._finals = torch.cat([self._finals, self.network.run(Round(tree), taps={})])
-        return self._finals[upload(np.argsort(tree.computed)[nodes], tree.device)]
+            self._finals = torch.cat([self._finals, self._run(edited or {})])
+        rows = np.empty_like(tree.computed)
+        rows[tree.computed] = np.arange(len(rows))
+        return self._finals[upload(rows[nodes], tree.device)]
 
-    def ask(self, queries: list[Query]) -> list[Step]:
-        resid = self.resid(queries)
-        n = _CPU_LOGIT_ROWS if resid.device.type == "cpu" else _GPU_LOGIT_ROWS
-        return [
+    def _continue_donors(self, steps: int) -> None:
+        """Gives the donors of lasting edits this many tokens of their own greedy answers."""
+        answers = list(self.plan.answers.values())
+        while answers and len(answers[0]) <= steps:
+            resid = self.finals(np.array([nodes[-1] for nodes in answers])).detach()
+            tokens = torch.cat([self.network.logits(some).argmax(1) for some in resid.split(self.logit_rows)])
+            for nodes, token in zip(answers, tokens.tolist(), strict=True):
+                nodes.append(self.plan.tree.child(nodes[-1], token))
+
+    def _reach(self, queries: Sequence[Query]) -> tuple[Nodes, dict[Group, Table]]:
+        """The node of each query's last token, and what lasting edits write at the nodes that are new."""
+        plan, tree, lasts = self.plan, self.plan.tree, self.plan.lasts.tolist()
+        self._continue_donors(
+            max([len(query.tokens) for query in queries if lasts[query.request]], default=0)
+        )
+        nodes, continued = plan.ends[[query.request for query in queries]], plan.continued.tolist()
+        computed, lasting = len(tree.computed), dict[int, int]()
+        for place, (run, tokens, _) in enumerate(queries):
+            if tokens:
+                path = tree.path(tokens, after=continued[run])
+                nodes[place] = path[-1]
+                if lasts[run]:
+                    lasting |= {node: run for node in path if node >= computed}
+        return nodes, plan.edited_later(
+            np.array([*lasting]), np.array([*lasting.values()])
+        ) if lasting else {}
+
+    def resid(self, queries: Sequence[Query]) -> Float[Tensor, "query d_model"]:
+        """The last layer's output after each query's tokens."""
+        return self.finals(*self._reach(queries))
+
+    @property
+    def logit_rows(self) -> int:
+        return _CPU_LOGIT_ROWS if self.plan.tree.device.type == "cpu" else _GPU_LOGIT_ROWS
+
+    def ask(self, queries: list[Query], top: int) -> list[Step]:
+        """Queries that end at one node, and want the same, share a distribution."""
+        nodes, edited = self._reach(queries)
+        keys = list(zip(nodes.tolist(), [query.wanted for query in queries], strict=True))
+        distinct = dict(zip(keys, queries, strict=True))
+        resid, asked, n = (
+            self.finals(np.array([n for n, _ in distinct]), edited),
+            [*distinct.values()],
+            self.logit_rows,
+        )
+        steps = [
             step
-            for i in range(0, len(queries), n)
-            for step in summarise(self.network.logits(resid[i : i + n]), queries[i : i + n], self._top)
+            for i in range(0, len(asked), n)
+            for step in summarise(self.network.logits(resid[i : i + n]), asked[i : i + n], top)
         ]
+        found = dict(zip(distinct, steps, strict=True))
+        return [found[key] for key in keys]
 
-    def activations(self) -> list[dict[str, tuple[float, ...]]]:
-        """For each request, by the name of the watch."""
-        values = map(short, finite(self._edits.watched.cpu()).tolist())
-        positions = self.engine.vocabulary.positions
-        return [
-            {
-                w.name: tuple(islice(values, len(w.features) * len(positions(request.prompt, w.position))))
-                for w in request.watch
-            }
-            for request in self.requests
-        ]
+    def watched(self, requests: Sequence[Request]) -> list[Watched]:
+        """For the requests that these runs were resolved from."""
+        values = map(short, finite(self._watched.cpu()).tolist())
+        sizes = iter((self.runs.watches["positions"] * self.runs.watches["targets"]).tolist())
+        found = [Watched({}, {}) for _ in requests]
+        for request, seen in zip(requests, found, strict=True):
+            for watch in request.watch:
+                size = sum(islice(sizes, len(watch.positions) or 1))
+                (seen.patterns if watch.heads else seen.activations)[watch.name] = tuple(islice(values, size))
+        return found
 
     def idle_edits(self) -> list[tuple[int, ...]]:
-        """For each request, the places of its edits that changed nothing."""
-        effective = self._edits.effective()
-        return [
-            tuple(place for place in range(len(request.edits)) if (index, place) not in effective)
-            for index, request in enumerate(self.requests)
-        ]
+        """For each run, the places of its edits that changed nothing."""
+        idle: list[tuple[int, ...]] = [()] * len(self.runs)
+        for run, place in np.argwhere(self.effects.idle()).tolist():
+            idle[run] += (place,)
+        return idle

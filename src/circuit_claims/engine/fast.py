@@ -1,8 +1,10 @@
 """The default engine: splits requests into batches that fit in memory, and runs them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from itertools import chain
+from typing import TypeVar
 
 import torch
 from jaxtyping import Float
@@ -14,6 +16,8 @@ from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.edits import Mask
 from circuit_claims.engine.network import Network, Site
 from circuit_claims.engine.reading import Query, Reader, finite
+from circuit_claims.engine.runs import Runs
+from circuit_claims.engine.splitter import Splitter
 from circuit_claims.engine.tree import Round, Tree
 from circuit_claims.models.checkpoint import is_out_of_memory
 from circuit_claims.models.dictionary import Transcoders
@@ -21,19 +25,9 @@ from circuit_claims.models.tokens import Tokens
 from circuit_claims.progress import progress
 from circuit_claims.spec.request import Measurement, Request, Steer
 
-T = TypeVar("T")
 R = TypeVar("R")
 _CPU_BYTES = 1 << 29
 _MOST_TOKENS = 16384
-_CRAMPED = 256
-"""Only running out of memory leaves a batch fewer tokens than this."""
-
-
-class _Cost(NamedTuple):
-    """The tokens that one item puts in a batch. Other items may share its clean sequences."""
-
-    sequences: list[Tokens]
-    own_tokens: int = 0
 
 
 class FastEngine(Engine):
@@ -61,17 +55,16 @@ class FastEngine(Engine):
         return min(_MOST_TOKENS, max(1, budget // bytes_a_token))
 
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement]:
-        reader = self.reader(among)
-        return self._each(requests, lambda some: self._measure(some, reader))
+        return self._each(requests, partial(self._measure, self.reader(among)))
 
     def margins(self, requests: Sequence[Request]) -> list[dict[str, float]]:
         """Each answer's margin alone, for a search: half the work, since no prediction is followed."""
         reader = self.reader()
-        return self._each(requests, lambda some: reader.read(some, Batch(self, self.network, some).ask, True))
+        return self._each(requests, lambda some, batch: reader.read(some, partial(batch.ask, top=1), True))
 
     def watched(self, requests: Sequence[Request]) -> list[dict[str, tuple[float, ...]]]:
         """The watched activations alone, for a search: one pass over the prompts."""
-        return self._each(requests, lambda some: Batch(self, self.network, some).activations())
+        return self._each(requests, lambda some, batch: [seen.activations for seen in batch.watched(some)])
 
     def logprobs(
         self, requests: Sequence[Request], answers: Sequence[Tokens], mask: Mask | None = None
@@ -80,56 +73,49 @@ class FastEngine(Engine):
 
         The requests run as one batch, since a backward pass keeps all of them in memory anyway.
         """
-        self.check(requests)
+        runs = self.resolve(requests)
         queries = [
             Query(index, answer[:step], wanted=(token,))
             for index, answer in enumerate(answers)
             for step, token in enumerate(answer)
         ]
-        logits = self.network.logits(Batch(self, self.network, requests, mask).resid(queries))
+        logits = self.network.logits(Batch(self, self.network, runs, mask).resid(queries))
         wanted = torch.tensor([query.wanted for query in queries], device=self.device)
         steps = logits.log_softmax(-1, dtype=torch.float32).gather(1, wanted)[:, 0]
         by_answer = steps.split([len(answer) for answer in answers])
         return torch.nn.utils.rnn.pad_sequence(list(by_answer)).sum(0)
 
-    def _each(self, requests: Sequence[Request], run: Callable[[Sequence[Request]], list[R]]) -> list[R]:
-        self.check(requests)
-        # Requests on one prompt go together, so that each batch has few clean prompts to compute.
-        order = sorted(range(len(requests)), key=lambda i: requests[i].prompt)
-        batches = self._in_batches([requests[i] for i in order], self._cost, run, "measuring")
-        results = dict(zip(order, (result for batch in batches for result in batch), strict=True))
+    def _each(
+        self, requests: Sequence[Request], read: Callable[[Sequence[Request], Batch], list[R]]
+    ) -> list[R]:
+        order = sorted(range(len(requests)), key=list(map(_what_it_shares, requests)).__getitem__)
+        ordered = [requests[i] for i in order]
+        runs = self.resolve(ordered)
+
+        def run(some: slice) -> list[R]:
+            return read(ordered[some], Batch(self, self.network, runs[some]))
+
+        with self.working("measuring", len(runs)) as done:
+            results = dict(zip(order, chain.from_iterable(self.in_batches(runs, run, done)), strict=True))
         return [results[i] for i in range(len(requests))]
 
-    def _measure(self, requests: Sequence[Request], reader: Reader) -> list[Measurement]:
-        batch = Batch(self, self.network, requests)
-        results = reader.read(requests, batch.ask)
+    def _measure(self, reader: Reader, requests: Sequence[Request], batch: Batch) -> list[Measurement]:
+        results = reader.read(requests, partial(batch.ask, top=max([request.top for request in requests])))
         return [
-            request.answered(**result, activations=activations, idle_edits=idle)
-            for request, result, activations, idle in zip(
-                requests, results, batch.activations(), batch.idle_edits(), strict=True
+            request.answered(**result, activations=seen.activations, patterns=seen.patterns, idle_edits=idle)
+            for request, result, seen, idle in zip(
+                requests, results, batch.watched(requests), batch.idle_edits(), strict=True
             )
         ]
-
-    def _cost(self, request: Request) -> _Cost:
-        prompts, edited = [request.prompt], 0
-        for edit in request.edits:
-            if isinstance(edit, Steer):
-                prompts += edit.toward + edit.away
-            elif edit.donor is not None:
-                prompts.append(edit.donor)
-            position = -1 if isinstance(edit, Steer) else edit.position
-            first = self.vocabulary.positions(request.prompt, position)[0]
-            edited = max(edited, len(self.vocabulary.prompt(request.prompt)) - first)
-        return _Cost([self.vocabulary.prompt(prompt) for prompt in prompts], edited + 1)  # and its answer's
 
     def trace(
         self, sequences: Sequence[Tokens], layers: Collection[int], hooks: Sequence[str], last: bool = True
     ) -> dict[int, list[Float[Tensor, "token ..."]]]:
         """Clean tensors by layer and hook, on the CPU: each sequence's last token, or each distinct token."""
 
-        def run(batch: Sequence[Tokens]) -> dict[int, list[Tensor]]:
+        def run(some: slice) -> dict[int, list[Tensor]]:
             tree = Tree(self.device)
-            ends = [tree.path(tokens)[-1] for tokens in batch]
+            ends = [tree.path(tokens)[-1] for tokens in sequences[some]]
             silent = self.checkpoint.silent_positions
             this_round = Round(tree)
             rows = this_round.rows(ends if last else [n for n, p in enumerate(tree.position) if p >= silent])
@@ -142,7 +128,8 @@ class FastEngine(Engine):
             self.network.run(this_round, {site: partial(read, site) for site in sites}, max(layers) + 1)
             return {layer: [seen[Site(layer, hook)] for hook in hooks] for layer in layers}
 
-        parts = list(self._in_batches(sequences, lambda tokens: _Cost([tokens]), run, "reading activations"))
+        with self.working("reading activations", len(sequences)) as done:
+            parts = list(self.in_batches(Runs.unedited(sequences), run, done, further=0))
         return {
             layer: [torch.cat(tensors) for tensors in zip(*(part.pop(layer) for part in parts), strict=True)]
             for layer in layers
@@ -182,48 +169,38 @@ class FastEngine(Engine):
         size = real.square().sum(1).clamp(min=1e-12)  # an output of zero gives a large error, not NaN
         return [round(e, 4) for e in finite((rebuilt - real).square().sum(1) / size).tolist()]
 
-    def _in_batches(
-        self,
-        items: Sequence[T],
-        cost: Callable[[T], _Cost],
-        run: Callable[[Sequence[T]], R],
-        label: str,
-    ) -> Iterator[R]:
-        start = 0
-        if items:
+    @contextmanager
+    def working(self, label: str, total: int) -> Iterator[Callable[[int], object]]:
+        """Shows progress, and gives the function that advances it."""
+        if total:
             self.load()  # the download's progress comes before ours
-        with progress(label, len(items)) as bar:
-            while start < len(items):
-                stop, tokens = self._fill(items, start, cost)
-                try:
-                    with torch.no_grad():
-                        result = run(items[start:stop])
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    if stop - start == 1:
-                        what = f"even one prompt of {tokens:,} tokens does not fit"
-                        raise self.checkpoint.out_of_memory(what, self.device, self.dtype) from None
-                    self.batch_tokens = tokens // 2
-                    continue
-                yield result
-                bar.update(stop - start)
-                start = stop
+        with progress(label, total) as bar:
+            yield bar.update
 
-    def _fill(self, items: Sequence[T], start: int, cost: Callable[[T], _Cost]) -> tuple[int, int]:
-        """Where the batch that begins at `start` ends, and its size. Shared tokens count once."""
-        tree, seen, edited, size = Tree(self.device), set(), 0, 0
-        for stop in range(start, len(items)):
-            sequences, extra = cost(items[stop])
-            for tokens in sequences:
-                if tokens not in seen:
-                    seen.add(tokens)
-                    tree.path(tokens)
-            edited += extra
-            # One long prompt may fill the budget alone: its edits still get a share.
-            allowance = max(map(len, sequences)) if self.batch_tokens >= _CRAMPED else 0
-            if stop > start and len(tree) + edited > self.batch_tokens + allowance:
-                return stop, min(size, self.batch_tokens)
-            size = len(tree) + edited
-        alone = len(items) - start == 1
-        return len(items), size if alone else min(size, self.batch_tokens)
+    def in_batches(
+        self, runs: Runs, run: Callable[[slice], R], done: Callable[[int], object], further: int = 1
+    ) -> Iterator[R]:
+        """Calls `run` on stretches of `runs` that fit in memory, if each goes on for `further` tokens."""
+        start, splitter = 0, Splitter(runs, further)
+        while start < len(runs):
+            stop, tokens = splitter.fill(start, self.batch_tokens)
+            try:
+                with torch.no_grad():
+                    result = run(slice(start, stop))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if stop - start == 1:
+                    what = f"even one prompt of {tokens:,} tokens does not fit"
+                    raise self.checkpoint.out_of_memory(what, self.device, self.dtype) from None
+                self.batch_tokens = min(tokens, self.batch_tokens) // 2
+                continue
+            yield result
+            done(stop - start)
+            start = stop
+
+
+def _what_it_shares(request: Request) -> tuple[list[tuple[str, ...]], str]:
+    """Requests with the same means, and then the same prompt, go together: a batch has few clean prompts."""
+    donors = [edit.donor for edit in request.edits if not isinstance(edit, Steer)]
+    return [several for several in donors if isinstance(several, tuple)], request.prompt

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from circuit_claims.engine.attention import TreeAttention, soft_cap
+from circuit_claims.engine.attention import Look, TreeAttention, soft_cap
 from circuit_claims.engine.onednn import use_onednn
 from circuit_claims.engine.tree import Round
 from circuit_claims.errors import ClaimsError
@@ -58,7 +58,11 @@ class Network:
         use_onednn(model)
 
     def run(
-        self, this_round: Round, taps: Mapping[Site, Tap], depth: int | None = None
+        self,
+        this_round: Round,
+        taps: Mapping[Site, Tap],
+        depth: int | None = None,
+        looks: Mapping[int, Look] | None = None,
     ) -> Float[Tensor, "row d_model"]:
         """The residual stream after `depth` layers, or after all of them."""
         self._check_length(this_round)
@@ -69,7 +73,7 @@ class Network:
             self.decoder(
                 inputs_embeds=self.decoder.get_input_embeddings()(this_round.tokens[None]),
                 position_ids=this_round.positions[None],
-                tree_attention=TreeAttention(this_round),
+                tree_attention=TreeAttention(this_round, looks or {}),
                 use_cache=False,
                 output_attentions=False,
                 output_hidden_states=False,
@@ -92,12 +96,25 @@ class Network:
         mean_square = exact.pow(2).mean(-1, keepdim=True)
         return (exact * torch.rsqrt(mean_square + self.config.rms_norm_eps)).to(resid.dtype)
 
+    def attention_output(self, layer: int, z: Float[Tensor, "row d_heads"]) -> Float[Tensor, "row d_model"]:
+        """What these heads' outputs add to the stream. It calls `forward`, so that no tap sees them."""
+        for name in filter(None, (self.architecture.attention_out, self.architecture.after_attention)):
+            z = self.blocks[layer].get_submodule(name).forward(z)
+        return z
+
     def logits(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
         # A stream whose square overflows would be normalised to a harmless zero: make it NaN instead.
         overflow = 0 * resid.detach().float().square().sum(1, keepdim=True)
         logits: Tensor = self.model.get_output_embeddings()(self.final_norm(resid) + overflow.to(resid.dtype))
         cap = getattr(self.config, "final_logit_softcapping", None)
         return soft_cap(logits, cap) if cap else logits
+
+
+def _read_only(network: Network, site: Site, tap: Tap, resid: Tensor) -> None:
+    """No module outputs the norm before its gain, and a parallel block has no stream in mid-block."""
+    seen = resid if site.hook == "hook_resid_mid" else network.normalized(site.layer, resid)
+    if tap(seen) is not None:
+        raise ClaimsError(f"in this model {site.hook} can only be read: use a dictionary of another site")
 
 
 class _Finished(Exception):
@@ -118,16 +135,10 @@ class _Forward:
             if site.hook == "hook_resid_mid" and not self._parallel:
                 self._tap_mid_block(site.layer, taps[site])
             elif site.hook in ("hook_resid_mid", "ln2.hook_normalized"):
-                self._taps[site].append(partial(self._read_only, site, taps[site]))
+                self._taps[site].append(partial(_read_only, network, site, taps[site]))
             elif site.hook != "hook_resid_post":
                 self._taps[site].append(taps[site])
         self._branches = {start: self._branch(start - 1) for start in this_round.starts if start > 0}
-
-    def _read_only(self, site: Site, tap: Tap, resid: Tensor) -> None:
-        """No module outputs the norm before its gain, and a parallel block has no stream in mid-block."""
-        seen = resid if site.hook == "hook_resid_mid" else self._network.normalized(site.layer, resid)
-        if tap(seen) is not None:
-            raise ClaimsError(f"in this model {site.hook} can only be read: use a dictionary of another site")
 
     def _tap_mid_block(self, layer: int, tap: Tap) -> None:
         """No module takes the stream itself in mid-block, so a change to it is added to attention's output."""

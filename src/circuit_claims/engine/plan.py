@@ -1,84 +1,156 @@
-"""Lays a batch of requests out on the tree, and lists as arrays what is to be read and written there."""
+"""Lays a batch of runs out on the tree, and says at which nodes to read and to write."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.network import Site
-from circuit_claims.engine.tree import ROOT, Tree
+from circuit_claims.engine.runs import Kind, Runs, Table, last_of_each
+from circuit_claims.engine.tree import ROOT, Nodes, Tree, ragged
 from circuit_claims.models.architectures import OUTPUT_HOOKS
-from circuit_claims.spec.request import Request, Steer
-
-NO_SOURCE = -1
-_READ = np.dtype([("layer", int), ("feature", int), ("node", int)])
-_SET = np.dtype([*_READ.descr, ("source", int), ("factor", float), ("request", int), ("edit", int)])
 
 
-class Steering(NamedTuple):
-    steer: Steer
-    node: int
-    request: int
-    edit: int
+class Group(NamedTuple):
+    """Cells that one tap handles."""
+
+    kind: Kind
+    layer: int
+
+
+class Bags(NamedTuple):
+    """Groups of nodes, laid end to end."""
+
+    nodes: Nodes
+    offsets: Nodes
 
 
 class Plan:
-    """Each entry of `sets` makes a feature at a node `factor`, times its activation at the node `source`.
+    """`edited` are the prompts' cells to write, by group. `watched` are those to read, as the runs list them."""
 
-    `reads` are the watched features, in the order in which requests list them. `ends` are the prompts' last
-    nodes. `request` is a place in the batch, and `edit` a place in that request's edits.
-    """
+    def __init__(self, engine: Engine, runs: Runs) -> None:
+        self.runs, self.tree, self._dictionary = runs, Tree(engine.device), engine.dictionary
+        self.depth: int = engine.checkpoint.config.num_hidden_layers
+        self._paths: dict[int, list[int]] = {}
+        self.answers: dict[int, list[int]] = {}
+        """For each donor of a lasting edit: its last node, and then those of its greedy answer so far."""
+        self._lengths = runs.lengths()
+        cells, self.watched = runs.cells(runs.edits), runs.cells(runs.watches)
+        self._lay_out_clean()
+        self._lay_out_edited(cells)
+        self.ends = self._nodes(np.arange(len(runs)), self._lengths - 1)
+        """Each prompt's last node."""
+        for table in (cells, self.watched):
+            table["node"] = self._nodes(table["run"], table["position"])
+        self.edited = _by_group(_winning(cells))
 
-    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
-        self._engine = engine
-        self.tree = Tree(engine.device)
-        written = engine.dictionary.output_hook
-        self.steered_hook = written if written in OUTPUT_HOOKS else "hook_mlp_out"
-        self.ends: list[int] = []
-        self.steerings: list[Steering] = []
-        self._paths: dict[str, list[int]] = {}
-        self._sets: list[tuple[float, ...]] = []
-        self._reads: list[tuple[int, ...]] = []
-        for index, request in enumerate(requests):
-            self._add(index, request)
-        self.sets, self.reads = np.array(self._sets, dtype=_SET), np.array(self._reads, dtype=_READ)
+        self._lasting = runs.edits[runs.edits["lasting"]]
+        self.lasts = np.bincount(self._lasting["run"], minlength=len(runs)) > 0
+        self.lasting_groups = set(_by_group(_winning(runs.cells(self._lasting))))
+        """These are tapped in every round, so that any round's nodes can be read later."""
+        for source in np.unique(self._lasting["source"][self._lasting["kind"] < Kind.DIFFERENCE]).tolist():
+            for origin in runs.sources[source] if source >= 0 else ():
+                self.answers[origin.sequence] = self._paths[origin.sequence][-1:]
+        # What changes after the last layer's attention leaves the later tokens as they are.
+        unseen = (np.array(self.tree.start)[self.ends] == self.depth) & ~self.lasts
+        self.continued = np.where(unseen, np.array(self.tree.twin)[self.ends], self.ends)
+        """The node that each run's answer follows."""
 
-    def clean(self, prompt: str) -> list[int]:
-        """The nodes of the prompt without edits."""
-        if prompt not in self._paths:
-            self._paths[prompt] = self.tree.path(self._engine.vocabulary.prompt(prompt))
-        return self._paths[prompt]
+    def site(self, group: Group) -> Site:
+        """Where a group is written."""
+        if group.kind == Kind.RESID:
+            return Site(group.layer - 1, "hook_resid_post") if group.layer else Site(0, "hook_resid_pre")
+        written = self._dictionary.output_hook
+        hooks = {
+            Kind.FEATURE: written,
+            Kind.HEAD: "attn.hook_z",
+            Kind.DIFFERENCE: written if written in OUTPUT_HOOKS else "hook_mlp_out",
+        }
+        return Site(group.layer, hooks.get(group.kind, "hook_mlp_out"))
 
-    def _add(self, index: int, request: Request) -> None:
-        assigned = self._engine.assignments(request)
-        steers = {place: edit for place, edit in enumerate(request.edits) if isinstance(edit, Steer)}
-        last = len(self.clean(request.prompt)) - 1
-        hook = self._engine.dictionary.output_hook
-        starts = {(position, Site(layer, hook).start) for position, (layer, _) in assigned}
-        nodes = self._edited_path(request, starts | {(last, steer.layer + 1) for steer in steers.values()})
-        self.ends.append(nodes[-1])
-        for (position, (layer, feature)), (factor, source, place) in assigned.items():
-            origin = self.clean(source.prompt)[source.position] if source else NO_SOURCE
-            self._sets.append((layer, feature, nodes[position], origin, factor, index, place))
-        for place, steer in steers.items():
-            for prompt in steer.toward + steer.away:
-                self.clean(prompt)
-            self.steerings.append(Steering(steer, nodes[-1], index, place))
-        for watch in request.watch:
-            for position in self._engine.vocabulary.positions(request.prompt, watch.position):
-                self._reads += [(layer, feature, nodes[position]) for layer, feature in watch.features]
+    def _lay_out_clean(self) -> None:
+        runs = self.runs
+        prompts, of_run = np.unique(runs.prompts, return_inverse=True)
+        sources = np.unique(runs.edits["source"])
+        donors = (
+            origin.sequence for source in sources[sources >= 0].tolist() for origin in runs.sources[source]
+        )
+        for sequence in dict.fromkeys(chain(prompts.tolist(), donors)):
+            self._paths[sequence] = self.tree.path(runs.sequences[sequence])
+        clean = _bags([self._paths[prompt] for prompt in prompts.tolist()])
+        self._clean, self._clean_offsets = clean.nodes, clean.offsets[of_run]
 
-    def _edited_path(self, request: Request, written: set[tuple[int, int]]) -> list[int]:
-        """The prompt's nodes, given each position and layer that is written. They are clean up to the first."""
-        nodes = self.clean(request.prompt)
-        if not written:
-            return nodes
-        lowest_layer = dict(sorted(written, reverse=True))  # by position: of equal keys, the last stays
-        first = min(lowest_layer)
-        path, layer = nodes[:first], lowest_layer[first]
-        for position in range(first, len(nodes)):
-            layer = min(layer, lowest_layer.get(position, layer))  # attention brings earlier tokens' edits
-            parent = path[-1] if path else ROOT
-            path.append(self.tree.edited(nodes[position], parent, layer, request.attention == "frozen"))
-        return path
+    def _lay_out_edited(self, cells: Table) -> None:
+        """A run is clean up to its first edited token. From there on it has nodes of its own."""
+        edits = self.runs.edits
+        self._first = self._lengths.copy()
+        np.minimum.at(self._first, edits["run"], edits["position"].astype(np.int64))
+        counts = self._lengths - self._first
+        run, further = ragged(counts)
+        offsets = counts.cumsum() - counts
+        self._own_offsets = len(self.tree) + offsets
+
+        later = np.array([self.site(Group(kind, 1)).start - 1 for kind in Kind])
+        needed = np.where(cells["direct"], self.depth, cells["layer"] + later[cells["kind"]])
+        starts = np.full(len(run), self.depth)
+        np.minimum.at(starts, (offsets - self._first)[cells["run"]] + cells["position"], needed)
+        # Attention brings earlier tokens' edits. Each run is moved below the last, so that none inherits from it.
+        apart = run * (self.depth + 1)
+        starts = np.minimum.accumulate(starts - apart) + apart
+
+        position = self._first[run] + further
+        parents = np.where(position > 0, self._nodes(run, position - 1), ROOT)
+        twins = self._clean[self._clean_offsets[run] + position]
+        self.tree.edited_all(twins, parents, starts, self.runs.frozen[run])
+
+    def _nodes(self, runs: Nodes, positions: Nodes) -> Nodes:
+        further = positions - self._first[runs]
+        nodes: Nodes = np.where(
+            further < 0, self._clean[self._clean_offsets[runs] + positions], self._own_offsets[runs] + further
+        )
+        return nodes
+
+    def edited_later(self, nodes: Nodes, runs: Nodes) -> dict[Group, Table]:
+        """The cells that lasting edits write at these tokens of these runs' answers."""
+        first, stop = (self._lasting["run"].searchsorted(runs, side=side) for side in ("left", "right"))
+        token, place = ragged(stop - first)
+        rows = self._lasting[first[token] + place]
+        rows["positions"] = 1
+        cells = self.runs.cells(rows)
+        cells["node"] = nodes[token].repeat(rows["targets"])
+        cells["step"] = np.array(self.tree.position)[cells["node"]] - self._lengths[cells["run"]] + 1
+        return _by_group(_winning(cells))
+
+    def origins(self, source: int, step: int = 0) -> list[int]:
+        """The nodes of which a source is the mean: in its donors, or at a step of their answers."""
+        if step:
+            return [self.answers[sequence][step] for sequence, _ in self.runs.sources[source]]
+        return [self._paths[sequence][position] for sequence, position in self.runs.sources[source]]
+
+    def means(self, cells: Table) -> tuple[Bags, Nodes]:
+        """The distinct means that these cells read, and which of them each reads."""
+        steps = int(cells["step"].max()) + 1
+        distinct, of_cell = np.unique(
+            cells["source"].astype(np.int64) * steps + cells["step"], return_inverse=True
+        )
+        return _bags([self.origins(*divmod(each, steps)) for each in distinct.tolist()]), of_cell
+
+
+def _bags(groups: Sequence[Sequence[int]]) -> Bags:
+    sizes = np.array(list(map(len, groups)))
+    return Bags(np.fromiter(chain.from_iterable(groups), np.int64), sizes.cumsum() - sizes)
+
+
+def _winning(cells: Table) -> Table:
+    """Where edits overlap the later one wins, as in circuit-tracer. Steers add up. The result is in groups."""
+    index = np.where(cells["kind"] >= Kind.DIFFERENCE, cells["place"], cells["index"])
+    return cells.take(last_of_each(cells["kind"], cells["layer"], cells["node"], index))
+
+
+def _by_group(cells: Table) -> dict[Group, Table]:
+    """Of cells that are in the order of their groups."""
+    ends = np.flatnonzero(np.diff(cells["kind"]) | np.diff(cells["layer"])) + 1
+    parts = np.split(cells, ends) if len(cells) else []
+    return {Group(Kind(part["kind"][0]), int(part["layer"][0])): part for part in parts}

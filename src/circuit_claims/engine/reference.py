@@ -13,12 +13,13 @@ from torch import Tensor
 
 from circuit_claims.engine.base import Engine, differs
 from circuit_claims.engine.reading import Query, Reader, Step, finite, short, summarise
+from circuit_claims.engine.runs import CONSTANT, OWN, Origin, Runs, Table, last_of_each
 from circuit_claims.errors import Unsupported
 from circuit_claims.extras import require_extra
 from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.models.tokens import Tokens
 from circuit_claims.progress import progress
-from circuit_claims.spec.request import Measurement, Request, Steer
+from circuit_claims.spec.request import Edit, Measurement, Request, Watch
 from circuit_claims.spec.subject import Subject
 
 if TYPE_CHECKING:
@@ -34,6 +35,17 @@ class Intervention(NamedTuple):
     position: int
     feature: int
     value: float | Tensor
+
+
+def _cells(runs: Runs) -> Table:
+    cells = runs.cells(runs.edits)
+    return cells[last_of_each(cells["layer"], cells["position"], cells["index"])]
+
+
+def _can_run(request: Request) -> bool:
+    """circuit-tracer is given each value beforehand, so it cannot add to what a feature has become."""
+    plain = all(isinstance(edit, Edit) and edit.add is None and not edit.lasting for edit in request.edits)
+    return plain and not any(watch.heads for watch in request.watch)
 
 
 class ReferenceEngine(Engine):
@@ -71,37 +83,42 @@ class ReferenceEngine(Engine):
         return self._replacement.model
 
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement | None]:
-        """None for a request with a `Steer`, which is no feature edit."""
+        """None for a request that needs more than setting and reading features in the prompt."""
         self.check(requests)
-        parts = (part for r in requests for part in (*r.edits, *r.watch) if not isinstance(part, Steer))
+        parts = (part for r in requests for part in (*r.edits, *r.watch) if isinstance(part, Edit | Watch))
         self.covering({layer for part in parts for layer, _ in part.features})
-        clean: dict[str, Activations] = {}
+        clean: dict[Tokens, Activations] = {}
         measurements, reader = [], self.reader(among)
         with progress("measuring with circuit-tracer", len(requests)) as bar, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for request in requests:
-                steered = any(isinstance(edit, Steer) for edit in request.edits)
-                measurements.append(None if steered else self._measure(request, clean, reader))
+                measurements.append(self._measure(request, clean, reader) if _can_run(request) else None)
                 bar.update()
         return measurements
 
-    def interventions(self, request: Request, clean: dict[str, Activations]) -> list[Intervention]:
+    def interventions(self, request: Request, clean: dict[Tokens, Activations]) -> list[Intervention]:
         """`clean` holds the activations of prompts without edits, and gains those that it lacks."""
-        interventions = []
-        for (position, (layer, feature)), (factor, source, _) in self.assignments(request).items():
-            value: float | Tensor = factor
-            if source:
-                if source.prompt not in clean:
-                    _, activations = self.covering(()).get_activations(self.tokens(source.prompt))
-                    clean[source.prompt] = activations.cpu().to_sparse()  # nearly all are zero
-                value = factor * clean[source.prompt][layer, source.position, feature]
+        runs, interventions = self.resolve([request]), []
+
+        def activation(origin: Origin, layer: int, feature: int) -> Tensor:
+            tokens = runs.sequences[origin.sequence]
+            if tokens not in clean:
+                _, activations = self.covering(()).get_activations(torch.tensor(tokens, device=self.device))
+                clean[tokens] = activations.cpu().to_sparse()  # nearly all are zero
+            return clean[tokens][layer, origin.position, feature]
+
+        wanted = _cells(runs)[["layer", "position", "index", "source", "factor"]]
+        for layer, position, feature, source, value in wanted.tolist():
+            if source != CONSTANT:
+                origins = [Origin(runs.prompts[0], position)] if source == OWN else runs.sources[source]
+                value *= torch.stack([activation(origin, layer, feature) for origin in origins]).mean()
             interventions.append(Intervention(layer, position, feature, value))
         return interventions
 
     def tokens(self, prompt: str) -> Tensor:
         return torch.tensor(self.vocabulary.prompt(prompt), device=self.device)
 
-    def _measure(self, request: Request, clean: dict[str, Activations], reader: Reader) -> Measurement:
+    def _measure(self, request: Request, clean: dict[Tokens, Activations], reader: Reader) -> Measurement:
         model, prompt = self.covering(()), self.tokens(request.prompt)
         interventions, frozen = self.interventions(request, clean), request.attention == "frozen"
         logits, activations = model.feature_intervention(prompt, interventions, freeze_attention=frozen)
@@ -120,8 +137,9 @@ class ReferenceEngine(Engine):
         watched = {
             watch.name: [
                 short(finite(activations[layer, position, feature]).item())
-                for position in self.vocabulary.positions(request.prompt, watch.position)
-                for layer, feature in watch.features
+                for where, features in watch.by_position()
+                for position in self.vocabulary.positions(request.prompt, where)
+                for layer, feature in features
             ]
             for watch in request.watch
         }
@@ -133,13 +151,12 @@ class ReferenceEngine(Engine):
         self, request: Request, interventions: list[Intervention], activations: Activations
     ) -> tuple[int, ...]:
         effective = set()
-        for assignment, (layer, position, feature, value) in zip(
-            self.assignments(request).values(), interventions, strict=True
-        ):
-            current = activations[layer, position, feature]
+        places = _cells(self.resolve([request]))["place"].tolist()
+        for place, (layer, position, feature, value) in zip(places, interventions, strict=True):
+            current = activations[layer, position, feature, None]
             moved = differs(torch.as_tensor(value).to(current), current)
             if moved and self.dictionary.decoder(None, layer, [feature]).any():
-                effective.add(assignment.edit)
+                effective.add(place)
         return tuple(place for place in range(len(request.edits)) if place not in effective)
 
     def _preactivations(self, prompt: str, layers: Collection[int]) -> dict[int, Float[Tensor, " feature"]]:

@@ -5,6 +5,7 @@ an edit reaches it, so it *starts* at a later layer: below that it costs nothing
 (the prompts, then each step of their continuations), and keeps its keys and values between them.
 """
 
+from array import array
 from typing import Any
 
 import numpy as np
@@ -19,24 +20,31 @@ ROOT = -1
 """The parent of a sequence's first token."""
 
 
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+def upload(numbers: NDArray[Any], device: torch.device) -> Tensor:
     """Without waiting for the work that is queued on a GPU."""
-    return torch.from_numpy(array.copy()).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.from_numpy(numbers.copy())
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def ragged(counts: NDArray[Any]) -> tuple[Nodes, Nodes]:
+    """For groups of these sizes laid end to end: each item's group, and its place in that group."""
+    group = np.arange(len(counts)).repeat(counts)
+    return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]
 
 
 class Tree:
-    """A node is an index into each of the lists."""
+    """A node is an index into each of the arrays."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.token: list[int] = []
-        self.parent: list[int] = []
-        self.position: list[int] = []
-        self.twin: list[int] = []
+        self.token = array("q")
+        self.parent = array("q")
+        self.position = array("q")
+        self.twin = array("q")
         """A clean node is its own twin."""
-        self.start: list[int] = []
+        self.start = array("q")
         """The first layer that the node runs through itself."""
-        self.frozen: list[bool] = []
+        self.frozen = array("q")
         """Whether the node attends with its twin's pattern."""
         self.computed: Nodes = np.empty(0, dtype=np.int64)
         """The nodes of every round so far, in the order of their rows."""
@@ -76,6 +84,13 @@ class Tree:
     def edited(self, twin: int, parent: int, start: int, frozen: bool) -> int:
         return self._add(self.token[twin], parent, twin, start, frozen)
 
+    def edited_all(self, twins: Nodes, parents: Nodes, starts: Nodes, frozen: NDArray[np.bool_]) -> None:
+        """Adds many edited nodes at once, numbered in order from `len(self)`."""
+        tokens, positions = np.array(self.token)[twins], np.array(self.position)[twins]
+        columns = self.token, self.position, self.twin, self.parent, self.start, self.frozen
+        for column, values in zip(columns, (tokens, positions, twins, parents, starts, frozen), strict=True):
+            column.frombytes(values.astype(np.int64).tobytes())
+
     def keep(self, layer: int, name: str, rows: Tensor) -> Tensor:
         """Adds a round's rows to one of the layer's tables, and returns the table."""
         earlier = self._tables.get((layer, name))
@@ -88,23 +103,24 @@ class Round:
 
     def __init__(self, tree: Tree) -> None:
         self.tree, self.first = tree, len(tree.computed)
-        if 0 not in tree.start[self.first :]:  # a block cannot run on no tokens at all
+        if np.array(tree.start[self.first :]).all():  # a block cannot run on no tokens at all
             tree.edited(twin=0, parent=ROOT, start=0, frozen=False)
         self.parent, self.position = np.array(tree.parent), np.array(tree.position)
-        self.twin, self.frozen, self._start = np.array(tree.twin), np.array(tree.frozen), np.array(tree.start)
+        self.twin, self._start = np.array(tree.twin), np.array(tree.start)
+        self.frozen = np.array(tree.frozen).astype(bool)
         order = np.argsort(self._start[self.first :], kind="stable")
         self.nodes: Nodes = order + self.first
         self._rows = np.argsort(order)
         self._row_starts = self._start[self.nodes]
-        self.starts = set(tree.start)
+        self.starts = set(np.flatnonzero(np.bincount(self._start)).tolist())
         """The layers at which nodes start, in this round or any other."""
         tree.computed = np.concatenate([tree.computed, self.nodes])
         self.tokens = self.upload(np.array(tree.token)[self.nodes])
         self.positions = self.upload(self.position[self.nodes])
         self._table_rows: dict[int, Tensor] = {}
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return upload(array, self.tree.device)
+    def upload(self, numbers: NDArray[Any]) -> Tensor:
+        return upload(numbers, self.tree.device)
 
     def live(self, layer: int) -> int:
         """How many of the rows run this layer."""

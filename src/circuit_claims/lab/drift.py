@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
@@ -27,6 +28,8 @@ TOLERANCES = {
 }
 _LOGIT_STEP = {"float32": 2**-19, "float16": 2**-6, "bfloat16": 2**-3}
 """The gap between two neighbouring values of a logit between 16 and 32, where likely tokens lie."""
+_NO_ATTENTION = 1e-6
+"""Shares of attention within this of each other agree, whatever their ratio."""
 _DIFFERENCES_SHOWN = 3
 
 Ranking = Sequence[tuple[str, float | None]]
@@ -45,16 +48,20 @@ class Outline(TypedDict):
     top: Ranking
     answers: dict[str, float | None]
     activations: dict[str, list[float]]
+    attention: NotRequired[dict[str, list[float]]]
 
 
 def outline(measurement: Measurement) -> Outline:
-    return {
+    found: Outline = {
         "prediction": measurement.prediction,
         "lead": measurement.lead,
         "top": [(token.text, token.p) for token in measurement.top_tokens],
         "answers": dict(measurement.answers),
         "activations": {name: list(values) for name, values in measurement.activations.items()},
     }
+    if measurement.patterns:
+        found["attention"] = {name: list(values) for name, values in measurement.patterns.items()}
+    return found
 
 
 class Pair(NamedTuple):
@@ -106,8 +113,9 @@ def agree(
 def _edits_differ(setting: Setting, crossed: set[Feature], when_clean: Mapping[str, set[Feature]]) -> bool:
     for edit in setting.edits:
         if isinstance(edit, Edit):
-            at_source = when_clean.get(edit.donor or setting.prompt, set()) if edit.scale else set()
-            if not (crossed | at_source).isdisjoint(edit.features):
+            donors = edit.donor if isinstance(edit.donor, tuple) else (edit.donor or setting.prompt,)
+            at_sources = [when_clean.get(donor, set()) for donor in donors if edit.scale]
+            if not crossed.union(*at_sources).isdisjoint(edit.features):
                 return True
     return False
 
@@ -148,6 +156,11 @@ def differences(old: Outline, new: Outline, tolerance: Tolerance) -> Iterator[st
         allowed = _allowed(before, after, tolerance)
         if len(before) != len(after) or any(abs(a - b) > allowed for a, b in zip(before, after, strict=True)):
             yield f"the activations of {name} went from {before} to {after}"
+    for name, before in old.get("attention", {}).items():
+        after = new.get("attention", {}).get(name, [])
+        agree = partial(_close, tolerance=tolerance._replace(floor=max(tolerance.floor, _NO_ATTENTION)))
+        if len(before) != len(after) or not all(map(agree, before, after)):
+            yield f"the attention of {name} went from {before} to {after}"
 
 
 def _allowed(before: Sequence[float], after: Sequence[float], tolerance: Tolerance) -> float:

@@ -26,11 +26,11 @@ class Engines:
         weights = subject.model, subject.base, subject.dtype, subject.bos
         key = weights, subject.transcoders, subject.k, kind, device
         if self.loaded is None or key != self._key:
-            engine_class = _engine_class(kind)
-            if self.loaded:
-                self.loaded = None
+            # Making an engine loads no weights. If that fails, the last one is still there.
+            engine, replaces = _engine_class(kind)(subject, device, self.worker), self.loaded is not None
+            self.loaded, self._key = engine, key
+            if replaces:
                 gc.collect()
-            self.loaded, self._key = engine_class(subject, device, self.worker), key
         if self.loaded.subject is not subject:
             self.loaded.use(subject)
         return self.loaded

@@ -1,5 +1,6 @@
 """Whether a dictionary still describes a model whose weights have changed since it was trained."""
 
+from collections.abc import Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING, cast
 
@@ -18,12 +19,14 @@ SLACK = 0.05
 _PROMPTS = 32
 
 
+def _about_features(lab: Lab) -> Iterator[Edit | Watch]:
+    return (part for m in lab.measurements for part in (*m.edits, *m.watch) if isinstance(part, Edit | Watch))
+
+
 def _errors(lab: Lab) -> dict[str, float]:
     """On the study's prompts and the supernodes' layers; where there are none, on those measured so far."""
     prompts = lab.study.prompts or tuple(dict.fromkeys(m.prompt for m in lab.measurements))[:_PROMPTS]
-    parts = [
-        part for m in lab.measurements for part in (*m.edits, *m.watch) if isinstance(part, Edit | Watch)
-    ]
+    parts = _about_features(lab)
     layers = lab.subject.layers or sorted({layer for part in parts for layer, _ in part.features})
 
     def error(subject: Subject) -> float:
@@ -50,7 +53,7 @@ def fits(lab: Lab) -> Outcome:
 
 def require_fit(lab: Lab) -> None:
     """On weights that the dictionary no longer fits, neither a pass nor a failure is about the circuit."""
-    used_features = any(m.watch or m.edits for m in lab.measurements)
+    used_features = any(part.features for part in _about_features(lab))
     if lab.subject.base and lab.subject.transcoders and used_features and not (outcome := fits(lab)):
         raise Untrusted(
             f"the dictionary no longer fits these weights ({outcome.observed}), which is not a lost circuit. "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Unsupported
 from circuit_claims.files import SUITE, explained
@@ -14,7 +14,15 @@ from circuit_claims.lab.published import Published
 from circuit_claims.lab.replay import Replay
 from circuit_claims.lab.result import TOP, Result
 from circuit_claims.spec.options import Options
-from circuit_claims.spec.request import Edit, Feature, Measurement, Request, Steer, Watch
+from circuit_claims.spec.request import (
+    AnyEdit,
+    Attention,
+    Feature,
+    Measurement,
+    Request,
+    Watch,
+    default_attention,
+)
 from circuit_claims.spec.study import Study
 from circuit_claims.spec.subject import Subject
 
@@ -24,6 +32,18 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ABSENT = "the source has no such measurement"
+
+
+class TokenAt(NamedTuple):
+    position: int
+    id: int
+    text: str
+
+
+class Shape(NamedTuple):
+    layers: int
+    heads: int
+    width: int
 
 
 class Results:
@@ -69,17 +89,17 @@ class Lab:
     def run(
         self,
         prompt: str,
-        *edits: Edit | Steer,
+        *edits: AnyEdit,
         answers: Sequence[str] = (),
         watch: Sequence[str | Watch] = (),
-        attention: Literal["frozen", "free"] = "frozen",
+        attention: Attention | None = None,
         top: int = TOP,
     ) -> Result:
         """One prompt, with any edits. `watch` takes the names of the subject's supernodes too."""
         if isinstance(answers, str) or isinstance(watch, str | Watch):
             raise ClaimsError("`answers` and `watch` take lists: put even a single one in square brackets")
         for edit in edits:
-            if not isinstance(edit, Edit | Steer):
+            if not isinstance(edit, AnyEdit):
                 raise ClaimsError(f"run() takes a prompt and then edits, one by one, and got {edit!r:.60}")
         watched = tuple(Watch(name=w, features=self.supernode(w)) if isinstance(w, str) else w for w in watch)
         with explained("request"):
@@ -88,7 +108,7 @@ class Lab:
                 edits=edits,
                 answers=tuple(answers),
                 watch=watched,
-                attention=attention,
+                attention=attention or default_attention({"edits": edits}),
                 top=top,
             )
         return self.measure([request])[0]
@@ -109,6 +129,24 @@ class Lab:
             raise Unavailable(_ABSENT)
         self.asked += results
         return results
+
+    def tokens(self, prompt: str) -> list[TokenAt]:
+        """The prompt as the model reads it, with any BOS."""
+
+        def read() -> list[list[int | str]]:
+            vocabulary = self._opened().vocabulary
+            return [[id, vocabulary.continuation((id,))] for id in vocabulary.prompt(prompt)]
+
+        stored = self.derive(f"tokens of {prompt}", read)
+        return [TokenAt(position, int(id), str(text)) for position, (id, text) in enumerate(stored)]
+
+    @property
+    def shape(self) -> Shape:
+        def read() -> list[int]:
+            config = self._opened().checkpoint.config
+            return [config.num_hidden_layers, config.num_attention_heads, config.hidden_size]
+
+        return Shape(*self.derive("shape", read))
 
     def supernode(self, name: str) -> tuple[Feature, ...]:
         return self.subject.supernode(name)
@@ -182,16 +220,20 @@ class Lab:
         self, kind: str | None = None, check: Sequence[Request] = (), subject: Subject | None = None
     ) -> "Engine":
         """Loaded, once the requests in `check` prove valid. A subject that fails to load is not tried again."""
+        engine = self._opened(kind, subject)
+        engine.check(check)
+        self._loading(engine.load)
+        return engine
+
+    def _opened(self, kind: str | None = None, subject: Subject | None = None) -> "Engine":
+        """An engine that may not have loaded its weights yet."""
         if self.replayed:
             raise Unavailable("a replayed source has no model")
-        engine = self._loading(
+        return self._loading(
             lambda: self.engines.get(
                 subject or self.subject, kind or self.options.engine, self.options.device
             )
         )
-        engine.check(check)
-        self._loading(engine.load)
-        return engine
 
     def fast_engine(self) -> "FastEngine":
         if self.options.engine != "fast":

@@ -3,14 +3,23 @@
 import math
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from circuit_claims.files import Typed, explained, read_text
 from circuit_claims.lab.drift import Tolerance
 from circuit_claims.spec.options import Dtype
-from circuit_claims.spec.request import Edit, Measurement, Request, Setting, Steer, Token
+from circuit_claims.spec.request import (
+    AnyEdit,
+    Attention,
+    Edit,
+    Measurement,
+    Request,
+    Setting,
+    Token,
+    default_attention,
+)
 
 _BETWEEN_SETUPS = {
     "float32": Tolerance(2e-3, 1e-3),
@@ -32,8 +41,8 @@ class Printed(Typed):
     """What was printed for one prompt under one set of edits."""
 
     prompt: str
-    edits: tuple[Edit | Steer, ...] = ()
-    attention: Literal["frozen", "free"] = "frozen"
+    edits: tuple[AnyEdit, ...] = ()
+    attention: Attention = Field(default_factory=default_attention)
     top: tuple[tuple[str, Annotated[float, Field(ge=0, le=1)] | None], ...] = Field(min_length=1)
     """The likeliest next tokens, best first, each with its probability if that was printed."""
     activations: dict[str, float] = {}
@@ -83,7 +92,9 @@ class Published:
 def _experiment(setting: Setting | Printed) -> Hashable:
     """What was run, whatever it is called and in whatever order an edit lists its features."""
     edits = tuple(
-        edit.model_copy(update={"features": tuple(sorted(edit.features))}) if isinstance(edit, Edit) else edit
+        edit.model_copy(update={"features": tuple(sorted(edit.features))})
+        if isinstance(edit, Edit) and not edit.positions
+        else edit
         for edit in setting.edits
     )
     return setting.prompt, edits, setting.attention if edits else None
@@ -93,7 +104,8 @@ def _measurement(request: Request, printed: Printed) -> Measurement:
     activations = {}
     for watch in request.watch:
         names = [f"{layer}/{index}" for layer, index in watch.features]
-        if watch.position == -1 and all(name in printed.activations for name in names):
+        at_the_end = watch.position == -1 and not watch.positions
+        if at_the_end and not watch.heads and all(name in printed.activations for name in names):
             activations[watch.name] = [printed.activations[name] for name in names]
 
     def spells(text: str) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from circuit_claims.errors import ClaimsError, Unavailable
 from circuit_claims.lab.outcome import Outcome
-from circuit_claims.spec.request import Edit, Measurement, Steer
+from circuit_claims.spec.request import AnyEdit, Edit, Measurement, Patch, Steer, Watch
 
 TOP = 5
 """How many of the likeliest first tokens count as "the top predictions"."""
@@ -25,6 +25,13 @@ class Result:
         if (p := _scored(answer, self.measurement.answers)) is None:
             raise Unavailable(f"the source does not give the probability of {answer}")
         return p
+
+    def logit_difference(self, answer: str, other: str) -> float:
+        """For answers of several tokens, the difference of their whole log-probabilities."""
+        p, q = self.probability(answer), self.probability(other)
+        if not (p and q):
+            raise Unavailable(f"the probability of {other if p else answer} is too small to have been kept")
+        return math.log(p) - math.log(q)
 
     def margin(self, answer: str) -> float | None:
         """The answer's smallest lead in log-probability, or None when that is unknown."""
@@ -66,8 +73,22 @@ class Result:
     def activations(self, name: str) -> tuple[float, ...]:
         if name in self.measurement.activations:
             return self.measurement.activations[name]
-        if name in (watch.name for watch in self.measurement.watch):
-            raise Unavailable(f"the source does not give the activations of {name}")
+        if self._watch(name).heads:
+            raise ClaimsError(f"{name!r} watches heads: ask for attention({name!r})")
+        raise Unavailable(f"the source does not give the activations of {name}")
+
+    def attention(self, name: str) -> tuple[float, ...]:
+        """The share of each watched head's attention, position by position."""
+        if name in self.measurement.patterns:
+            return self.measurement.patterns[name]
+        if not self._watch(name).heads:
+            raise ClaimsError(f"{name!r} watches features: ask for activations({name!r})")
+        raise Unavailable(f"the source does not give the attention of {name}")
+
+    def _watch(self, name: str) -> Watch:
+        for watch in self.measurement.watch:
+            if watch.name == name:
+                return watch
         raise ClaimsError(f"{name!r} was not watched: add it to the request's watch")
 
     def strength(self, name: str) -> float:
@@ -131,10 +152,35 @@ def describe_prediction(measurement: Measurement) -> str:
     return f"predicts {measurement.prediction!r}{tie} (top: {', '.join(tokens)})"
 
 
-def describe_edit(edit: Edit | Steer) -> str:
+def describe_edit(edit: AnyEdit) -> str:
+    lasting = ", and through the answer" if edit.lasting else ""
+    where = f"at position {edit.position!r}"
     if isinstance(edit, Steer):
-        return f"add {edit.scale:g} x a mean difference to MLP {edit.layer}"
+        what = "a vector" if edit.vector else "a mean difference"
+        length = "" if edit.norm is None else f" of length {edit.norm:g}"
+        return f"add {edit.scale:g} x {what}{length} to MLP {edit.layer} {where}{lasting}"
+    if isinstance(edit, Patch):
+        direct = ", for the logits alone" if edit.direct else ""
+        return f"set {_patched(edit)} {where} to {_scaled(edit)}{direct}{lasting}"
     features = " ".join(f"{layer}/{index}" for layer, index in edit.features)
+    if edit.positions:
+        where = f"at positions {' '.join(map(str, edit.positions))}"
+    if edit.add is not None:
+        return f"add {edit.add:g} to {features} {where}{lasting}"
+    value = f"{edit.value:g}" if edit.scale is None else _scaled(edit)
+    return f"set {features} {where} to {value}{lasting}"
+
+
+def _patched(patch: Patch) -> str:
+    if patch.heads:
+        return "heads " + " ".join(f"{layer}.{head}" for layer, head in patch.heads)
+    name = "the stream entering layer" if patch.resid else "MLP"
+    return f"{name} {' '.join(map(str, patch.resid or patch.mlp))}"
+
+
+def _scaled(edit: Edit | Patch) -> str:
     source = "clean" if edit.donor is None else f"that on {edit.donor!r}"
-    value = f"{edit.value:g}" if edit.scale is None else f"{edit.scale:g} x {source}"
-    return f"set {features} at position {edit.position} to {value}"
+    if isinstance(edit.donor, tuple):
+        source = f"the mean over {len(edit.donor)} donors, such as {edit.donor[0]!r}"
+    where = "" if edit.donor_position is None else f" at position {edit.donor_position!r}"
+    return f"{edit.scale:g} x {source}{where}"

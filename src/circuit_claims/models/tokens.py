@@ -107,10 +107,27 @@ class Vocabulary:
 
     def positions(self, prompt: str, position: Position) -> range:
         every = range(len(self.prompt(prompt)))
-        if isinstance(position, int):
+        if isinstance(position, str):
+            chosen = every[self._position_of(prompt, position) :][:1]
+        elif isinstance(position, int):
             chosen = every[position:][:1] if position >= -len(every) else every[:0]
         else:
             chosen = every[slice(*position)]
         if not chosen:
             raise ClaimsError(f"position {position} is outside {prompt!r}, which has {len(every)} tokens")
         return chosen
+
+    def _position_of(self, prompt: str, text: str) -> int:
+        """Of the last token that holds a part of `text`, counted back from the prompt's end."""
+        start = prompt.find(text)
+        if start < 0 or not text:
+            raise ClaimsError(
+                f"position {text!r} does not occur in {prompt!r}: give text that does, or an index"
+            )
+        if start != prompt.rfind(text):
+            raise ClaimsError(
+                f"position {text!r} occurs more than once in {prompt!r}: add the words before it, or give an index"
+            )
+        offsets = self._backend.encode(prompt, add_special_tokens=False).offsets
+        later = sum(first >= start + len(text) for first, _ in offsets)
+        return -1 - later

@@ -9,6 +9,9 @@ from circuit_claims.files import Frozen
 
 Feature = tuple[NonNegativeInt, NonNegativeInt]
 """A layer, and an index into that layer's dictionary."""
+Head = tuple[NonNegativeInt, NonNegativeInt]
+"""A layer, and the number of an attention head in it."""
+_NO_DONORS = "the list of donors is empty: give at least one prompt"
 
 
 def _span(position: Any) -> Any:
@@ -19,47 +22,148 @@ def _span(position: Any) -> Any:
     return position
 
 
-Position = Annotated[int | tuple[int | None, int | None], BeforeValidator(_span)]
-"""An index into the prompt's tokens, where 0 is the BOS and -1 the last; or a slice of them."""
+def _numbers(vector: Any) -> Any:
+    """From a tensor or an array too."""
+    return vector.tolist() if hasattr(vector, "tolist") else vector
 
 
-class Edit(Frozen):
-    """Sets features to `value`, or to `scale` times their clean activation on this prompt or on `donor`."""
+Position = Annotated[int | tuple[int | None, int | None] | str, BeforeValidator(_span)]
+"""An index into the prompt's tokens, where -1 is the last; a slice of them; or text, for its last token."""
+Donor = str | tuple[str, ...]
+"""A prompt, or several over which to take the mean."""
+Attention = Literal["frozen", "free"]
+
+
+def _is_placed(feature: object) -> bool:
+    return isinstance(feature, list | tuple) and len(feature) == 3
+
+
+class _OfFeatures(Frozen):
+    features: tuple[Feature, ...] = ()
+    position: Position = -1
+    positions: tuple[int, ...] = ()
+    """Each feature's own position, where they were given as (layer, position, index)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_positions_out(cls, fields: Any) -> Any:
+        match fields:
+            case {"features": [*features]} if any(map(_is_placed, features)):
+                if not all(map(_is_placed, features)):
+                    raise ValueError("give every feature as (layer, position, index), or none")
+                pairs = [(layer, index) for layer, _, index in features]
+                return {**fields, "features": pairs, "positions": [position for _, position, _ in features]}
+        return fields
+
+    def _check_positions(self) -> None:
+        if self.positions and (self.position != -1 or len(self.positions) != len(self.features)):
+            raise ValueError("give either a position, or each feature as (layer, position, index)")
+
+    def by_position(self) -> list[tuple[Position, tuple[Feature, ...]]]:
+        if not self.positions:
+            return [(self.position, self.features)]
+        return [(at, (feature,)) for at, feature in zip(self.positions, self.features, strict=True)]
+
+
+class Edit(_OfFeatures):
+    """Sets features to `value`, or to `scale` times their clean activation on this prompt or on `donor`.
+
+    With `add`, they gain that much over what they are when the edit is reached.
+    """
 
     features: tuple[Feature, ...] = Field(min_length=1)
-    position: Position = -1
     value: float | None = None
     scale: float | None = None
-    donor: str | None = None
+    add: float | None = None
+    donor: Donor | None = None
     donor_position: Position | None = None
     """Where the clean activation is read; by default at `position`."""
+    lasting: bool = False
+    """Whether it is made at each token of the answer too. A donor then continues greedily, in step."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.value is None) == (self.scale is None):
-            raise ValueError("give an edit either a value or a scale")
+        if (self.value is None) + (self.scale is None) + (self.add is None) != 2:
+            raise ValueError("give an edit either a value or a scale, or an amount to add")
         if self.scale is None and (self.donor, self.donor_position) != (None, None):
             raise ValueError("a donor needs a scale, not a value")
+        if self.donor == ():
+            raise ValueError(_NO_DONORS)
+        if self.positions:
+            self._check_positions()
+        return self
+
+
+class Patch(Frozen):
+    """Sets a site to `scale` times its clean value on `donor`, or with no donor on this prompt."""
+
+    heads: tuple[Head, ...] = ()
+    resid: tuple[NonNegativeInt, ...] = ()
+    """The stream entering each of these layers. The number of layers stands for the final norm."""
+    mlp: tuple[NonNegativeInt, ...] = ()
+    """What each of these layers' MLPs adds to the stream."""
+    donor: Donor | None = None
+    position: Position = -1
+    donor_position: Position | None = None
+    scale: float = 1.0
+    direct: bool = False
+    """Whether the change reaches only the final norm and the logits, and no later layer."""
+    lasting: bool = False
+
+    @model_validator(mode="after")
+    def _one_site(self) -> Self:
+        if bool(self.heads) + bool(self.resid) + bool(self.mlp) != 1:
+            raise ValueError("give a patch one of heads, resid or mlp, as a list that is not empty")
+        if self.donor == ():
+            raise ValueError(_NO_DONORS)
         return self
 
 
 class Steer(Frozen):
-    """Adds to an MLP's output at the last position: its mean over `toward`, less its mean over `away`."""
+    """Adds to an MLP's output: `vector`, or that output's mean over `toward` less its mean over `away`."""
 
     layer: NonNegativeInt
-    toward: tuple[str, ...] = Field(min_length=1)
-    away: tuple[str, ...] = Field(min_length=1)
+    toward: tuple[str, ...] = ()
+    away: tuple[str, ...] = ()
+    """The means are taken at these prompts' last tokens."""
+    vector: Annotated[tuple[float, ...], BeforeValidator(_numbers)] = ()
     scale: float = 1.0
     norm: float | None = None
-    """If given, the difference is brought to this length before it is scaled."""
+    """If given, the vector or the difference is brought to this length before it is scaled."""
+    position: Position = -1
+    lasting: bool = False
+
+    @model_validator(mode="after")
+    def _one_direction(self) -> Self:
+        if not bool(self.toward) == bool(self.away) != bool(self.vector):
+            raise ValueError("give a steer either a vector, or prompts for both toward and away")
+        return self
 
 
-class Watch(Frozen):
-    """Features whose activations to report, position by position. A feature's own edit is left out."""
+AnyEdit = Edit | Steer | Patch
+
+
+class Watch(_OfFeatures):
+    """What to report, position by position: features, without their own edit; or heads' attention `to` tokens."""
 
     name: str
-    features: tuple[Feature, ...]
-    position: Position = -1
+    heads: tuple[Head, ...] = ()
+    to: Position | None = None
+    """Attention to a slice is summed."""
+
+    @model_validator(mode="after")
+    def _features_or_heads(self) -> Self:
+        unnamed = not self.heads and "features" not in self.model_fields_set
+        if unnamed or (not self.heads) != (self.to is None) or (self.heads and self.features):
+            raise ValueError("give a watch either features, or heads and the position `to` which they attend")
+        if self.positions:
+            self._check_positions()
+        return self
+
+
+def default_attention(fields: Mapping[str, Any]) -> Attention:
+    """Frozen for feature edits, as in circuit-tracer, and free once there is a patch."""
+    return "free" if Patch in map(type, fields.get("edits", ())) else "frozen"
 
 
 class Setting(Frozen):
@@ -68,8 +172,8 @@ class Setting(Frozen):
     member: str | None = None
     condition: str = "custom"
     prompt: str
-    edits: tuple[Edit | Steer, ...] = ()
-    attention: Literal["frozen", "free"] = "frozen"
+    edits: tuple[AnyEdit, ...] = ()
+    attention: Attention = "frozen"
     watch: tuple[Watch, ...] = ()
 
     @property
@@ -90,6 +194,7 @@ def _answer(answer: str) -> str:
 
 
 class Request(Setting):
+    attention: Attention = Field(default_factory=default_attention)
     answers: tuple[Annotated[str, AfterValidator(_answer)], ...] = ()
     """Each is scored whole, with and without a leading space. One that has the space is scored only so."""
     top: int = Field(5, ge=1, le=1000)
@@ -97,11 +202,13 @@ class Request(Setting):
     @field_validator("edits", mode="before")
     @classmethod
     def _only_edits(cls, edits: object) -> object:
-        if isinstance(edits, Edit | Steer):
+        if isinstance(edits, AnyEdit):
             raise ValueError("write a list of edits, in square brackets")
         for edit in edits if isinstance(edits, list | tuple) else ():
-            if not isinstance(edit, Edit | Steer | Mapping):
-                raise ValueError(f"each edit must be an Edit or a Steer, and one is a {type(edit).__name__}")
+            if not isinstance(edit, AnyEdit | Mapping):
+                raise ValueError(
+                    f"each edit must be an Edit, Patch or Steer, and one is a {type(edit).__name__}"
+                )
         return edits
 
     @field_validator("watch")
@@ -140,6 +247,8 @@ class Measurement(Setting):
     margins: Mapping[str, float | None]
     """Each answer's smallest lead in log-probability, along the tokens of that spelling."""
     activations: Mapping[str, tuple[float, ...]]
+    patterns: Mapping[str, tuple[float, ...]] = {}
+    """The attention of watched heads, by the name of the watch."""
     idle_edits: tuple[int, ...] = ()
     """The places in `edits` of those known to have changed nothing, as when a zero is scaled."""
 

@@ -1,0 +1,55 @@
+"""Cuts runs into batches of about so many tokens. Tokens that runs share count once."""
+
+import numpy as np
+import torch
+
+from circuit_claims.engine.runs import Runs
+from circuit_claims.engine.tree import Tree
+
+_CRAMPED = 256
+"""Only running out of memory leaves a batch fewer tokens than this."""
+_CELLS_A_TOKEN = 1024
+"""So many edited or watched cells take about as much memory as a token."""
+
+
+class Splitter:
+    def __init__(self, runs: Runs, further: int) -> None:
+        """Each run goes on for `further` tokens after its prompt."""
+        self._runs, lengths = runs, runs.lengths()
+        first_edited = lengths.copy()
+        np.minimum.at(first_edited, runs.edits["run"], runs.edits["position"].astype(np.int64))
+        own = lengths - first_edited + further
+        for rows in (runs.edits, runs.watches):
+            cells = np.bincount(rows["run"], rows["positions"] * rows["targets"], len(runs))
+            own += cells.astype(np.int64) // _CELLS_A_TOKEN
+        self._own_before = np.append(0, own.cumsum())
+        """The tokens that the runs before each one share with no other."""
+
+    def fill(self, start: int, budget: int) -> tuple[int, int]:
+        """Where the batch that begins at `start` ends, and its size. It has at least one run."""
+        own = self._own_before[start:] - self._own_before[start]
+        tree, longest, seen = Tree(torch.device("cpu")), 0, set[int]()
+        # The runs before `fits` need no further clean tokens, and have room.
+        fits, clean = min(len(own) - 1, 2 * budget + 1), 0
+        for run, sequences in self._first_uses(self._runs[start : start + fits]):
+            if run >= fits:
+                break
+            for sequence in sequences - seen:
+                tree.path(self._runs.sequences[sequence])
+                longest = max(longest, len(self._runs.sequences[sequence]))
+            seen |= sequences
+            # One long prompt may fill the budget alone: its edits still get a share.
+            room = budget + (longest if budget >= _CRAMPED else 0) - len(tree)
+            fits = min(fits, max(1, run, int(own.searchsorted(room, side="right")) - 1))
+            clean = len(tree) if run < fits else clean
+        return start + fits, clean + int(own[fits])
+
+    def _first_uses(self, runs: Runs) -> list[tuple[int, set[int]]]:
+        """The runs that are the first to need a prompt or a source, in order, each with those sequences."""
+        prompts, first_runs = np.unique(runs.prompts, return_index=True)
+        uses = [(run, {prompt}) for run, prompt in zip(first_runs.tolist(), prompts.tolist(), strict=True)]
+        sources, first_rows = np.unique(runs.edits["source"], return_index=True)
+        for run, source in zip(runs.edits["run"][first_rows].tolist(), sources.tolist(), strict=True):
+            if source >= 0:
+                uses.append((run, {origin.sequence for origin in runs.sources[source]}))
+        return sorted(uses, key=lambda use: use[0])
