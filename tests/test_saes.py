@@ -9,7 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from circuit_claims import ClaimsError
+from circuit_claims.errors import Unavailable
 from circuit_claims.files import read_toml, sha256
+from circuit_claims.swap.controls.matching import Matcher
+from circuit_claims.swap.experiment import Experiment
+from circuit_claims.swap.study import load_swap_study
 from tests.kit import planted, saes
 from tests.kit.hub import set_offline
 
@@ -109,6 +113,38 @@ def test_an_sae_is_searched_and_verified_with_the_controls(cli, verify, planted_
     assert "error" not in verdicts.values()
     hashes = {path.name: sha256(path) for path in Path("sae").iterdir()}
     assert done.record.runs[0].provenance.transcoders["sha256"] == hashes
+
+
+def mean_differences(hook, **changes):
+    """The mean-difference control's requests, with the SAE moved to `hook`."""
+    saes.change_config(Path("sae"), hook_name=hook, **changes)
+    engine = saes.engine(
+        Path("planted-model").resolve(), Path("sae").resolve(), supernodes=planted.SUPERNODES
+    )
+    return Matcher(
+        engine, Experiment(load_swap_study("study.toml"), engine.subject)
+    ).mean_difference_requests()
+
+
+def test_the_mean_difference_is_as_long_as_the_edit_of_an_sae_that_normalizes(planted_sae):
+    """With no biases, normalizing changes the activations and leaves the edit as it was."""
+    tensors = {name: t.clone() for name, t in load_file("sae/sae_weights.safetensors").items()}
+    tensors |= {"W_enc": tensors["W_dec"].T.contiguous() * 2, "b_dec": torch.zeros(planted.WIDTH)}
+    save_file(tensors, "sae/sae_weights.safetensors")
+    norms = [
+        [
+            request.edits[0].norm
+            for request in mean_differences("blocks.1.hook_mlp_out", normalize_activations=how)
+        ]
+        for how in ("none", "constant_norm_rescale")
+    ]
+    assert min(norms[0]) > 1
+    assert norms[1] == pytest.approx(norms[0], rel=0.01)
+
+
+def test_an_mlps_mean_difference_is_no_rival_to_an_sae_of_the_stream(planted_sae):
+    with pytest.raises(Unavailable, match="no fair rival"):
+        mean_differences("blocks.1.hook_resid_mid")
 
 
 def test_an_sae_no_longer_fits_a_stream_that_has_changed(verify, planted_sae):

@@ -24,8 +24,8 @@ from circuit_claims.models.dictionary import Transcoders
 def check_supported(dictionary: Transcoders) -> None:
     if not all(dictionary.coding(layer).is_plain for layer in dictionary.layers):
         raise Unsupported(
-            f"circuit-tracer cannot run {dictionary.name}: it has no SAEs, no normalized or centred inputs, "
-            "and another TopK than SAELens's and sparsify's"
+            f"circuit-tracer cannot run {dictionary.name}: it runs no SAE, no dictionary that normalizes or "
+            "centres, and no TopK of SAELens's or sparsify's"
         )
     kind = dictionary.checkpoint.config.model_type
     try:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from circuit_claims.engine.fast import FastEngine
+from circuit_claims.errors import Unavailable
+from circuit_claims.models.architectures import OUTPUT_HOOKS
 from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Edit, Feature, Request, Steer
 from circuit_claims.swap.experiment import Condition, Edits, Experiment, label
@@ -27,6 +29,7 @@ class Matcher:
     def __init__(self, engine: FastEngine, method: Experiment) -> None:
         self.method, study = method, method.study
         names = list(dict.fromkeys([*study.members, *map(method.donor, study.groups)]))
+        self._engine = engine
         self._taken = {f for group in study.groups for f in method.subject.supernode(group)}
         self._activations, self._directions, self._columns = {}, {}, {}
         self._row = {name: i for i, name in enumerate(names)}
@@ -122,9 +125,23 @@ class Matcher:
                 ]
         return requests
 
+    def _output_scales(self) -> dict[tuple[int, str], float]:
+        """By layer and member, what multiplies an edit where the dictionary normalizes its input."""
+        engine, study, dictionary = self._engine, self.method.study, self._engine.dictionary
+        scales: dict[tuple[int, str], float] = {}
+        layers = [at for at in self.method.subject.layers if dictionary.coding(at).normalization != "none"]
+        prompts = [engine.vocabulary.prompt(study.prompt(member)) for member in study.members]
+        traced = engine.trace(prompts, layers, [dictionary.input_hook]) if layers else {}
+        for layer, [inputs] in traced.items():
+            if (column := dictionary.coding(layer).output_scale(inputs)) is not None:
+                scales |= {(layer, member): float(s) for member, s in zip(study.members, column, strict=True)}
+        return scales
+
     def mean_difference_requests(self) -> list[Request]:
         """The means are over discovery members, or where a study has none over the tested ones."""
-        method, requests = self.method, []
+        if (hook := self._engine.dictionary.output_hook) not in OUTPUT_HOOKS:
+            raise Unavailable(f"a mean difference of MLP outputs is no fair rival to features at {hook}")
+        method, requests, scales = self.method, [], self._output_scales()
         prompts = {
             n: tuple(map(method.study.prompt, g.discovery or g.members))
             for n, g in method.study.groups.items()
@@ -138,6 +155,7 @@ class Matcher:
             steers = []
             for layer in sorted({layer for part in parts for layer in part}):
                 norm = float(np.linalg.norm(sum(part[layer].vector for part in parts if layer in part)))
+                norm *= scales.get((layer, member), 1)
                 steers.append(
                     Steer(layer=layer, toward=prompts[other], away=prompts[own], norm=round(norm, 3))
                 )
