@@ -110,6 +110,7 @@ def test_an_sae_is_searched_and_verified_with_the_controls(cli, verify, planted_
         "holds",
         "not-tested",
     )
+    assert verdicts["beats-mean-difference"] in ("holds", "refuted")
     assert "error" not in verdicts.values()
     hashes = {path.name: sha256(path) for path in Path("sae").iterdir()}
     assert done.record.runs[0].provenance.transcoders["sha256"] == hashes
@@ -142,8 +143,17 @@ def test_the_mean_difference_is_as_long_as_the_edit_of_an_sae_that_normalizes(pl
     assert norms[1] == pytest.approx(norms[0], rel=0.01)
 
 
-def test_an_mlps_mean_difference_is_no_rival_to_an_sae_of_the_stream(planted_sae):
-    with pytest.raises(Unavailable, match="no fair rival"):
+@pytest.mark.parametrize(("hook", "mlp", "tickers"), [("hook_resid_pre", 0, 0), ("hook_resid_post", 1, 1)])
+def test_the_mean_difference_for_an_sae_of_the_stream_is_the_streams(planted_sae, hook, mlp, tickers):
+    """Attention writes the country, so no MLP's output holds it. Only the last MLP writes the ticker."""
+    [steer] = mean_differences(f"blocks.1.{hook}")[0].edits
+    assert steer.layer == mlp
+    assert steer.vector[planted.COUNTRY : planted.COUNTRY + 2] == pytest.approx([-1, 1], abs=0.05)
+    assert steer.vector[planted.TICKER + 1] == pytest.approx(tickers, abs=0.05)
+
+
+def test_there_is_no_mean_difference_where_no_vector_can_be_added(planted_sae):
+    with pytest.raises(Unavailable, match="cannot be added at hook_resid_mid"):
         mean_differences("blocks.1.hook_resid_mid")
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circuit_claims.engine.fast import FastEngine
+from circuit_claims.engine.reading import short
 from circuit_claims.errors import Unavailable
 from circuit_claims.models.architectures import OUTPUT_HOOKS
 from circuit_claims.spec.options import SEED
@@ -42,6 +43,7 @@ class Matcher:
             self._activations[layer] = activations[:, features].numpy()
             self._directions[layer] = engine.directions(layer, features).numpy()
         self._pools: dict[tuple[int, str], list[int]] = {}
+        self._means: dict[tuple[int, tuple[str, ...]], np.ndarray] = {}
 
     def _written(self, layer: int, features: Sequence[int], member: str) -> np.ndarray:
         """What these features write, at their clean activations on `member`."""
@@ -137,10 +139,32 @@ class Matcher:
                 scales |= {(layer, member): float(s) for member, s in zip(study.members, column, strict=True)}
         return scales
 
+    def _mean_difference(
+        self, layer: int, toward: tuple[str, ...], away: tuple[str, ...], norm: float
+    ) -> Steer:
+        """Taken and added where the features write: an MLP's output is too weak a rival to the whole stream."""
+        hook = self._engine.dictionary.output_hook
+        if hook in OUTPUT_HOOKS:
+            return Steer(layer=layer, toward=toward, away=away, norm=norm)
+        mlp_before = {"hook_resid_post": layer, "hook_resid_pre": layer - 1}.get(hook, -1)
+        if mlp_before < 0:
+            raise Unavailable(
+                f"a vector cannot be added at {hook} of layer {layer}, where the features write"
+            )
+        difference = self._mean(layer, toward) - self._mean(layer, away)
+        return Steer(layer=mlp_before, vector=tuple(map(short, difference.tolist())), norm=norm)
+
+    def _mean(self, layer: int, prompts: tuple[str, ...]) -> np.ndarray:
+        """Of the site that the features write, at the prompts' last tokens."""
+        if (layer, prompts) not in self._means:
+            engine, dictionary = self._engine, self._engine.dictionary
+            sequences = [engine.vocabulary.prompt(prompt) for prompt in prompts]
+            [outputs] = engine.trace(sequences, [layer], [dictionary.output_hook])[layer]
+            self._means[layer, prompts] = dictionary.coding(layer).target(outputs.float()).mean(0).numpy()
+        return self._means[layer, prompts]
+
     def mean_difference_requests(self) -> list[Request]:
         """The means are over discovery members, or where a study has none over the tested ones."""
-        if (hook := self._engine.dictionary.output_hook) not in OUTPUT_HOOKS:
-            raise Unavailable(f"a mean difference of MLP outputs is no fair rival to features at {hook}")
         method, requests, scales = self.method, [], self._output_scales()
         prompts = {
             n: tuple(map(method.study.prompt, g.discovery or g.members))
@@ -156,8 +180,6 @@ class Matcher:
             for layer in sorted({layer for part in parts for layer in part}):
                 norm = float(np.linalg.norm(sum(part[layer].vector for part in parts if layer in part)))
                 norm *= scales.get((layer, member), 1)
-                steers.append(
-                    Steer(layer=layer, toward=prompts[other], away=prompts[own], norm=round(norm, 3))
-                )
+                steers.append(self._mean_difference(layer, prompts[other], prompts[own], round(norm, 3)))
             requests.append(method.request(member, label("mean-difference", other), tuple(steers), other))
         return requests
