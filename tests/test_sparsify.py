@@ -90,6 +90,14 @@ def test_a_feature_fires_exactly_where_it_has_headroom(models, tmp_path, activat
     assert torch.equal(engine.dictionary.headroom(1, x) >= 0, engine.dictionary.encoder(1)(x) > 0)
 
 
+def test_repeated_tokens_are_encoded_as_if_alone(models, tmp_path):
+    save(tmp_path / "layers.1")
+    engine = saes.engine(models["llama"], tmp_path / "layers.1")
+    x, order = torch.randn(3, saes.WIDTH, device=engine.device), [0, 0, 1, 2, 2, 2, 0]
+    encode = engine.dictionary.encoder(1)
+    assert torch.allclose(encode(x[order]), encode(x)[order], atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["model.layers.2.mlp", "gpt_neox.layers.2.mlp", "layers.2.mlp/seed1"])
 def test_the_folders_name_may_have_a_prefix_or_a_seed(models, tmp_path, name):
     save(tmp_path / name)

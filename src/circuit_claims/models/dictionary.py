@@ -199,8 +199,11 @@ class Transcoders(Dictionary):
         def encode(x: Tensor) -> Tensor:
             seen = self._seen(layer, x)
             if coding.k:
-                parts = seen.split(max(1, _COMPETING_VALUES // len(W_enc)))
-                return torch.cat([coding.winners(linear(part, W_enc, b_enc), chosen) for part in parts])
+                distinct, places = _without_repeats(seen)
+                parts = distinct.split(max(1, _COMPETING_VALUES // len(W_enc)))
+                return torch.cat([coding.winners(linear(part, W_enc, b_enc), chosen) for part in parts])[
+                    places
+                ]
             pre = linear(seen, W_enc, b_enc)
             return pre * (pre > floor)  # a product, so that NaN stays NaN
 
@@ -258,3 +261,15 @@ class Transcoders(Dictionary):
     def downloads_beyond(self, layers: Iterable[int]) -> bool:
         listed = any(entry.startswith("hf://") for entry in self.files.config.transcoders or ())
         return (listed or not self.files.repository.folder) and not set(self.layers) <= set(layers)
+
+
+def _without_repeats(rows: Float[Tensor, "token d_model"]) -> tuple[Tensor, Tensor | slice]:
+    """The rows less those that repeat the one before, and the index that restores them.
+
+    At the site of an SAE's first edit, each edited token is still a copy of its clean one.
+    """
+    if rows.device.type != "cpu" or rows.requires_grad:  # a GPU would have to be waited for
+        return rows, slice(None)
+    is_new = torch.ones(len(rows), dtype=torch.bool)
+    is_new[1:] = (rows[1:] != rows[:-1]).any(1)
+    return rows[is_new], is_new.cumsum(0) - 1
