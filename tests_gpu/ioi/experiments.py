@@ -1,0 +1,140 @@
+"""What is measured on the sentences. Each experiment is one batch, and gives a number for each sentence."""
+
+import random
+from itertools import product
+
+import numpy as np
+
+from circuit_claims import Outcome, Patch, Request, Watch, exceeds, require
+
+from .sentences import donors, positions, sentences
+
+LAYERS = HEADS = 12
+EVERY_HEAD = list(product(range(LAYERS), range(HEADS)))
+
+
+def heads(study, group):
+    return [tuple(head) for head in study.settings["circuit"][group]["heads"]]
+
+
+def name(head):
+    return "{}.{}".format(*head)
+
+
+def _require_gpt2s_shape(lab):
+    found = lab.shape.layers, lab.shape.heads
+    shaped = Outcome(
+        found == (LAYERS, HEADS), "12 layers of 12 heads", observed="{} layers of {}".format(*found)
+    )
+    require(shaped, "the paper numbers the heads of GPT-2 small, and this model has", whole_claim=True)
+
+
+def _request(sentence, *edits, watch=()):
+    return Request(prompt=sentence.prompt, edits=edits, answers=sentence.answers, watch=watch, top=1)
+
+
+def _differences(lab, chosen, edits=lambda sentence: ()):
+    """The logit of IO less that of S."""
+    results = lab.measure([_request(sentence, *edits(sentence)) for sentence in chosen])
+    return np.array([r.logit_difference(*s.answers) for r, s in zip(results, chosen, strict=True)])
+
+
+def clean(lab, part="baseline", about=None):
+    if about:
+        return _differences(lab, sentences(lab.study, part, about))
+    return _differences(lab, sentences(lab.study, "baseline"))[: lab.study.settings["sentences"][part]]
+
+
+def io_probability(lab):
+    chosen = sentences(lab.study, "baseline")
+    results = lab.measure([_request(sentence) for sentence in chosen])
+    return np.array([r.probability(s.answers[0]) for r, s in zip(results, chosen, strict=True)])
+
+
+def require_the_task(lab):
+    """A share of the logit difference means nothing where there is none."""
+    preferred = float(np.mean(clean(lab) > 0))
+    able = exceeds(preferred, 0.75, "IO is preferred", f"it prefers IO on {preferred:.0%} of sentences")
+    require(able, "the model cannot do the task", whole_claim=True)
+
+
+def attention(lab, group, to):
+    """From the last token to "io", "s1" or "s2": a row for each sentence, and a column for each head."""
+    _require_gpt2s_shape(lab)
+
+    def measure():
+        requests = []
+        for sentence in sentences(lab.study, "knockouts"):
+            at = positions(lab, sentence)
+            watch = [
+                Watch(name=f"{each} to {token}", heads=heads(lab.study, each), to=at[token])
+                for each, token in product(("name movers", "S-inhibition"), ("io", "s1", "s2"))
+            ]
+            requests.append(_request(sentence, watch=watch))
+        return lab.measure(requests)
+
+    return np.array([result.attention(f"{group} to {to}") for result in lab.once("attention", measure)])
+
+
+def direct_effects(lab):
+    """What the logit difference loses when a head's path to the logits alone comes from unrelated names.
+
+    A row for each sentence, and a column for each of EVERY_HEAD.
+    """
+    _require_gpt2s_shape(lab)
+
+    def measure():
+        chosen = sentences(lab.study, "head_map")
+        grid = list(product(chosen, EVERY_HEAD))
+        results = lab.measure(
+            [_request(s, Patch(heads=[head], donor=s.unrelated, direct=True)) for s, head in grid]
+        )
+        patched = [result.logit_difference(*s.answers) for result, (s, _) in zip(results, grid, strict=True)]
+        return clean(lab, "head_map")[:, None] - np.reshape(patched, (len(chosen), -1))
+
+    return lab.once("direct effects", measure)
+
+
+def without_name_movers(lab):
+    _require_gpt2s_shape(lab)
+    movers = heads(lab.study, "name movers")
+    return _differences(
+        lab,
+        sentences(lab.study, "knockouts"),
+        lambda s: [Patch(heads=movers, donor=donors(lab.study, s.template))],
+    )
+
+
+def circuit(study):
+    """The heads that are kept, by the position at which they are."""
+    kept = {}
+    for group, settings in study.settings["circuit"].items():
+        kept.setdefault(settings["at"], []).extend(heads(study, group))
+    return kept
+
+
+def random_circuits(study):
+    """Each has as many heads as the paper's at each position."""
+    rng, real = random.Random(study.settings["seed"]), circuit(study)
+    for _ in range(study.settings["random_circuits"]):
+        drawn = iter(rng.sample(EVERY_HEAD, sum(map(len, real.values()))))
+        yield {position: [next(drawn) for _ in group] for position, group in real.items()}
+
+
+def with_only(lab, circuits, part):
+    """A row for each circuit: the logit differences with all else knocked out. MLPs are left alone."""
+    _require_gpt2s_shape(lab)
+    grid = list(product(circuits, sentences(lab.study, part)))
+    results = lab.measure([_request(s, *_all_but(kept, lab, s)) for kept, s in grid])
+    differences = [result.logit_difference(*s.answers) for result, (_, s) in zip(results, grid, strict=True)]
+    return np.reshape(differences, (len(circuits), -1))
+
+
+def _all_but(kept, lab, sentence):
+    at, mean_of = positions(lab, sentence), donors(lab.study, sentence.template)
+    outside = [head for head in EVERY_HEAD if not any(head in group for group in kept.values())]
+    yield Patch(heads=outside, position=slice(None), donor=mean_of)
+    for position, group in kept.items():
+        yield Patch(heads=group, position=slice(at[position]), donor=mean_of)
+        if position != "last":
+            yield Patch(heads=group, position=slice(at[position] + 1, None), donor=mean_of)

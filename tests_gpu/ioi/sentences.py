@@ -1,0 +1,64 @@
+"""Seeded sentences in the paper's pattern, and where the names stand in them."""
+
+import random
+from dataclasses import dataclass
+from itertools import cycle, islice, product
+
+from circuit_claims import Outcome, require
+
+
+@dataclass(frozen=True)
+class Sentence:
+    template: str
+    io: str
+    s: str
+    prompt: str
+    unrelated: str
+    """The same sentence with three other names."""
+
+    @property
+    def answers(self):
+        return f" {self.io}", f" {self.s}"
+
+
+def sentences(study, part, about=None):
+    """The first so many of one seeded list. `about` adds a sentence about "io" or "s", where there is room."""
+    settings, found = study.settings, []
+    rng = random.Random(settings["seed"])
+    layouts = cycle(product(settings["templates"], ("IO first", "S first")))
+    for template, order in islice(layouts, settings["sentences"][part]):
+        io, s, *others = rng.sample(settings["names"], 5)
+        scene, aside = _scene(settings, rng), rng.choice(settings["asides"])
+        first, second = (io, s) if order == "IO first" else (s, io)
+        added = " " + aside.format(name={"io": io, "s": s}[about]) if about else ""
+        if not about or "{aside}" in template:
+            prompt = template.format(A=first, B=second, S=s, aside=added, **scene)
+            found.append(Sentence(template, io, s, prompt, _with_three_names(template, others, scene)))
+    return found
+
+
+def donors(study, template):
+    """The sentences over which a knockout takes its mean."""
+    settings = study.settings
+    rng = random.Random(f"{settings['seed']}:{template}")
+    return [
+        _with_three_names(template, rng.sample(settings["names"], 3), _scene(settings, rng))
+        for _ in range(settings["donors"])
+    ]
+
+
+def _scene(settings, rng):
+    return {"place": rng.choice(settings["places"]), "object": rng.choice(settings["objects"])}
+
+
+def _with_three_names(template, names, scene):
+    return template.format(**dict(zip("ABS", names, strict=True)), aside="", **scene)
+
+
+def positions(lab, sentence):
+    """Of the tokens that the paper speaks of. With words of one token each, they depend only on the layout."""
+    texts = [token.text for token in lab.tokens(sentence.prompt)]
+    io, s = ([i for i, text in enumerate(texts) if text == answer] for answer in sentence.answers)
+    single = Outcome((len(io), len(s)) == (1, 2), "each name is one token", observed=repr(sentence.prompt))
+    require(single, "this tokenizer splits a name", whole_claim=True)
+    return {"io": io[0], "s1": s[0], "after_s1": s[0] + 1, "s2": s[1], "last": len(texts) - 1}
