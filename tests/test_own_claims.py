@@ -135,6 +135,19 @@ def test_the_swaps_fixtures_bring_their_cases(options, run_pytest):
     assert (borrowed.study, borrowed.source, len(borrowed.claim("borrowed").cases)) == ("test_mine", None, 12)
 
 
+def test_an_inconclusive_case_keeps_its_figures_and_its_claim_from_holding(options, run_pytest, cli):
+    write("""
+        @claim("edge", each=lambda study: ["clear", "near"])
+        def test_edge(case, check):
+            outcome = exceeds(1, 0, "one is above zero").showing(Table(caption=case, columns=["x"], cells=[[1]]))
+            check(every([outcome, outcome.inconclusive("too near")], "ab", "both").showing(*outcome.charts) if case == "near" else outcome)
+    """)
+    done = run_pytest()
+    near = done.cases("edge")["near"]
+    assert (done.verdicts(), near.holds, near.charts[0].caption) == ({"edge": "not-tested"}, None, "near")
+    assert "edge was not tested (1 of 2 measured, but inconclusive)" in cli("cite", "out").text
+
+
 @pytest.mark.parametrize("edit", ["scale=10", "scale=10, position=0", "value=0"])
 def test_a_null_result_of_no_edit_is_not_tested(options, run_pytest, edit):
     write(f"""

@@ -31,6 +31,8 @@ class Outcome:
     """Parts of the case that could not be tested, and about which it says nothing."""
     log_margin: bool = False
     """Whether the margin is in log-probability, so that it can be held against the dtype's rounding."""
+    undecided: str | None = None
+    """Why it is inconclusive, if it is. It then does not hold, and is no refutation either."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.holds, bool):
@@ -45,6 +47,10 @@ class Outcome:
         """`confounded`: something other than the tested edit gives this too. `implied`: it could not differ."""
         applies = zip(get_args(Qualifier), (confounded, implied), strict=True)
         return replace(self, marks=self.marks + tuple(mark for mark, given in applies if given))
+
+    def inconclusive(self, why: str) -> Self:
+        """It was measured, and came too near the rule's edge to tell. Its figures are still recorded."""
+        return replace(self, holds=False, undecided=why)
 
     def showing(self, *charts: Chart, **details: Any) -> Self:
         """With charts for the report, and any other figures for the record."""
@@ -69,6 +75,7 @@ def exceeds(value: float, limit: float, rule: str, observed: str = "") -> Outcom
 def every(outcomes: Sequence[Outcome | None], labels: Sequence[str], rule: str) -> Outcome:
     """Holds when all do, and there is at least one. None stands for a part that could not be tested."""
     parts = list(zip(labels, outcomes, strict=True))
+    undecided = [each.undecided for _, each in parts if each is not None and not each.holds]
     tested = [(label, outcome) for label, outcome in parts if outcome is not None]
     untested = [label for label, outcome in parts if outcome is None]
     if untested and not tested:
@@ -86,5 +93,6 @@ def every(outcomes: Sequence[Outcome | None], labels: Sequence[str], rule: str) 
         observed="; ".join(observed),
         marks=tuple(dict.fromkeys(mark for _, outcome in tested for mark in outcome.marks)),
         untested=tuple(untested),
+        undecided=undecided[0] if undecided and all(undecided) else None,  # a clear failure decides it
         log_margin=len(margins) == len(tested) and all(outcome.log_margin for _, outcome in tested),
     )

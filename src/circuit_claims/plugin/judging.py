@@ -59,6 +59,8 @@ class Attempt:
                     "is a donor missing, or the position 0?"
                 )
         self.outcome = outcome
+        if outcome.undecided:
+            raise NotTested(outcome.undecided)
 
     def case(self, planned: Planned) -> Case:
         """A refutation stands whatever followed it. A pass needs the whole test to have gone well."""
@@ -74,6 +76,9 @@ class Attempt:
                 case = Case.model_validate(
                     dict(case) | {name: getattr(outcome, name) for name in _FROM_THE_OUTCOME}
                 )
+            if outcome.undecided:
+                case.holds, case.why = None, f"{outcome.undecided}: {outcome.observed}"
+                applying["inconclusive"] = True
         elif self.error or self.skipped:
             case.why, case.ran = private(self.error or self.skipped or ""), False
         else:
@@ -95,7 +100,7 @@ def reconciled(case: Case, stored: Case | None, run: Run, planned: Planned) -> C
     """A replayed case, held against the stored one. They may differ only because a rule has changed."""
     if stored and stored.holds == case.holds:
         if case.holds is None:  # the source knew better why
-            return case if "untrusted" in case.marks else stored
+            return case if {"untrusted", "inconclusive"} & set(case.marks) else stored
         return case.model_copy(update={"was": stored.was})
     # A mended rule asks more before it tests a case, or is worded anew. Lost measurements are neither.
     mended = stored and stored.holds is not None and case.rule != stored.rule and "absent" not in case.marks

@@ -15,7 +15,9 @@ Verdict = Literal["holds", "refuted", "not-tested"]
 Status = Literal["complete", "partial", "error"]
 Origin = Literal["source", "control", "user", "setup"]
 """The source's own claim, a control that was added to it, a claim of the user's, or a check of the set-up."""
-Mark = Literal["seen", "confounded", "implied", "close", "no-edit", "untrusted", "absent", "taken"]
+Mark = Literal[
+    "seen", "confounded", "implied", "close", "no-edit", "inconclusive", "untrusted", "absent", "taken"
+]
 
 
 class _Part(BaseModel):

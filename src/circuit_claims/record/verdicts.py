@@ -33,7 +33,8 @@ def verdict(claim: Claim, base: Claim | None = None) -> Verdict:
         return "refuted"
     refuted_in_base = {case.id: case for case in base.cases if case.holds is False} if base else {}
     for case in claim.cases:
-        if not case.ran or "untrusted" in case.marks or _hides_a_failure(case, refuted_in_base.get(case.id)):
+        in_doubt = "untrusted" in case.marks or "inconclusive" in case.marks
+        if not case.ran or in_doubt or _hides_a_failure(case, refuted_in_base.get(case.id)):
             return "not-tested"
     return "holds" if any(case.holds for case in claim.cases) else "not-tested"
 

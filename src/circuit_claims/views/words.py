@@ -17,6 +17,7 @@ MARKS: dict[Mark, str] = {
     "seen": "the features were chosen while looking at this member",
     "close": "one step of rounding in the model's dtype could give the other outcome",
     "no-edit": "an edit changed nothing, as when a feature that is zero is scaled",
+    "inconclusive": "it was measured, and came too near the edge of its rule to tell",
     "untrusted": "the doubt about it keeps its whole claim from holding",
 }
 """What the marks that qualify a case mean."""
@@ -52,6 +53,9 @@ def qualifiers(claim: Claim, run: Run) -> list[str]:
     changed = [f"the rule changed: it was stored as {said(claim.was)}"] if claim.was else []
     unrun = sum(not case.ran for case in claim.cases)
     if claim.verdict == "not-tested":
+        if undecided := sum("inconclusive" in case.marks for case in claim.cases):
+            which = f"{undecided} of {len(claim.cases)} " if len(claim.cases) > 1 else ""
+            return [f"{which}measured, but inconclusive", *changed]
         if not any(case.holds for case in claim.cases):
             return changed
         doubtful = sum(case.ran and (case.holds is None or bool(case.untested)) for case in claim.cases)
@@ -81,6 +85,12 @@ def tally(claim: Claim | None, run: Run) -> str:
         return "-"
     qualified = ", ".join(qualifiers(claim, run))
     return f"{count(claim)} ({qualified})" if qualified else count(claim)
+
+
+def marks_in(runs: Iterable[Run]) -> dict[Mark, str]:
+    """The meanings of those that these runs use."""
+    used = {mark for run in runs for claim in run.claims for case in claim.cases for mark in case.marks}
+    return {mark: meaning for mark, meaning in MARKS.items() if mark in used}
 
 
 def left_out(run: Run) -> str:
