@@ -1,14 +1,14 @@
 """When a figure on new sentences counts as the paper's. These rules were fixed before any of them was run.
 
 A mean must lie within a quarter of the published one, and a share within ten points. It holds if its whole 95% interval
-does, is refuted if none of it does, and is otherwise not tested.
+does, is refuted if none of it does, and is otherwise inconclusive.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from circuit_claims import NotTested, Outcome
+from circuit_claims import Outcome
 
 RESAMPLES = 2000
 MEANS_WITHIN, SHARES_WITHIN = 0.25, 0.10
@@ -44,17 +44,17 @@ def _within(ours, published, allowed, form):
     low, high = published - allowed, published + allowed
     observed = f"{ours.written(form)}; the paper has {published:{form}}"
     inside = min(ours.low - low, high - ours.high)
-    if inside < 0 and ours.high >= low and ours.low <= high:
-        raise NotTested(f"too near the edge of {low:{form}} to {high:{form}} to tell: {observed}")
     rule = f"the 95% interval lies between {low:{form}} and {high:{form}}"
-    return Outcome(inside >= 0, rule, round(inside, 6), observed).showing(
+    outcome = Outcome(inside >= 0, rule, round(inside, 6), observed).showing(
         published=published, **ours._asdict()
     )
+    if inside < 0 and ours.high >= low and ours.low <= high:
+        return outcome.inconclusive(f"the interval is partly outside {low:{form}} to {high:{form}}")
+    return outcome
 
 
 def is_positive(gap, rule, observed):
     """For a claim that one thing exceeds another. `gap` is the first less the second."""
     observed = f"{observed}; gap {gap.written('.2f')}"
-    if gap.low <= 0 < gap.high:
-        raise NotTested(f"too close to tell: {observed}")
-    return Outcome(gap.low > 0, f"{rule}, over the whole 95% interval", round(gap.low, 6), observed)
+    outcome = Outcome(gap.low > 0, f"{rule}, over the whole 95% interval", round(gap.low, 6), observed)
+    return outcome.inconclusive("the gap's interval includes zero") if gap.low <= 0 < gap.high else outcome

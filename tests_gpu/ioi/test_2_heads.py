@@ -47,14 +47,14 @@ def test_two_heads_lower_the_answer_most(lab, study, check):
 
 @pytest.mark.claim("attention-to-io")
 def test_name_movers_attend_to_io(lab, study, check):
-    """From the last token, the name movers give IO 59% of their attention on average."""
+    """From the last token, the name movers give IO 59% of their attention, give or take ten points."""
     ours = estimate(experiments.attention(lab, "name movers", "io").mean(1))
     check(share_replicates(ours, study.settings["published"]["name_movers_attention_to_io"]))
 
 
 @pytest.mark.claim("attention-to-s2")
 def test_s_inhibition_heads_attend_to_the_second_s(lab, study, check):
-    """From the last token, the S-inhibition heads give the second S 51% of their attention on average."""
+    """From the last token, the S-inhibition heads give the second S 51% of their attention, give or take ten points."""
     ours = estimate(experiments.attention(lab, "S-inhibition", "s2").mean(1))
     check(share_replicates(ours, study.settings["published"]["s_inhibition_attention_to_s2"]))
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.claim(finding="ioi", subject="gpt2", origin="source", f
 
 @pytest.mark.claim("backup")
 def test_other_heads_take_over(lab, study, check):
-    """With the name movers knocked out, the logit difference drops by only 5%."""
+    """With the name movers knocked out, the logit difference drops by only 5%, give or take ten points."""
     experiments.require_the_task(lab)
     movers = [EVERY_HEAD.index(head) for head in heads(study, "name movers")]
     direct = (
@@ -28,7 +28,7 @@ def test_other_heads_take_over(lab, study, check):
 
 @pytest.mark.claim("faithfulness")
 def test_the_circuit_does_the_task_alone(lab, study, check):
-    """With every other head knocked out, the 26 heads keep 87% of the logit difference."""
+    """With every other head knocked out, the 26 heads keep 87% of the logit difference, give or take ten points."""
     experiments.require_the_task(lab)
     [alone] = experiments.with_only(lab, [experiments.circuit(study)], "knockouts")
     kept = estimate(alone, experiments.clean(lab, "knockouts"), of=lambda alone, whole: alone / whole)

@@ -18,27 +18,27 @@ def test_repeating_io_hurts_more_than_repeating_s(lab, check):
 
 @pytest.mark.claim("about-io-difference")
 def test_difference_with_a_sentence_about_io(lab, study, check):
-    """With an extra sentence about IO, the logit difference is 1.23."""
+    """With an extra sentence about IO, the logit difference is 1.23, give or take a quarter."""
     published = study.settings["published"]["about_io"]["logit_difference"]
     check(mean_replicates(estimate(experiments.clean(lab, about="io")), published))
 
 
 @pytest.mark.claim("about-io-errors")
 def test_errors_with_a_sentence_about_io(lab, study, check):
-    """With an extra sentence about IO, S is preferred on 23.4% of sentences."""
+    """With an extra sentence about IO, S is preferred on 23.4% of sentences, give or take ten points."""
     published = study.settings["published"]["about_io"]["s_preferred"]
     check(share_replicates(estimate(experiments.clean(lab, about="io") < 0), published))
 
 
 @pytest.mark.claim("about-s-difference")
 def test_difference_with_a_sentence_about_s(lab, study, check):
-    """With an extra sentence about S, the logit difference is 3.64."""
+    """With an extra sentence about S, the logit difference is 3.64, give or take a quarter."""
     published = study.settings["published"]["about_s"]["logit_difference"]
     check(mean_replicates(estimate(experiments.clean(lab, about="s")), published))
 
 
 @pytest.mark.claim("about-s-errors")
 def test_errors_with_a_sentence_about_s(lab, study, check):
-    """With an extra sentence about S, S is preferred on 0.4% of sentences."""
+    """With an extra sentence about S, S is preferred on 0.4% of sentences, give or take ten points."""
     published = study.settings["published"]["about_s"]["s_preferred"]
     check(share_replicates(estimate(experiments.clean(lab, about="s") < 0), published))
