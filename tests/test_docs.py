@@ -107,8 +107,9 @@ def test_the_committed_record_is_of_the_shipped_subject_and_replays(verify):
 def test_every_claim_is_documented():
     tests = "".join(path.read_text() for path in (SUITE / "tests_gpu").rglob("test_*.py"))
     ids = set(re.findall(r'claim\(\s*"([\w-]+)"', tests))
+    pages = "".join((SUITE / "docs" / page).read_text() for page in ("claims.md", "ioi.md"))
     assert len(ids) > 30
-    assert [id for id in ids if f"`{id}`" not in (SUITE / "docs/claims.md").read_text()] == []
+    assert [id for id in ids if f"`{id}`" not in pages] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -140,7 +140,8 @@ def test_an_inconclusive_case_keeps_its_figures_and_its_claim_from_holding(optio
         @claim("edge", each=lambda study: ["clear", "near"])
         def test_edge(case, check):
             outcome = exceeds(1, 0, "one is above zero").showing(Table(caption=case, columns=["x"], cells=[[1]]))
-            check(every([outcome, outcome.inconclusive("too near")], "ab", "both").showing(*outcome.charts) if case == "near" else outcome)
+            other = outcome.inconclusive("too near") if case == "near" else outcome
+            check(every([outcome, other], "ab", "both").showing(*outcome.charts))
     """)
     done = run_pytest()
     near = done.cases("edge")["near"]

@@ -1,0 +1,78 @@
+"""The IOI finding on a random model of GPT-2's shape, where nothing may hold. tests/real_weights.py has real ones."""
+
+import ast
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tomlkit
+
+import circuit_claims
+from circuit_claims.files import SUITE
+from circuit_claims.spec.finding import load_study
+from tests.kit import tiny
+from tests_gpu.ioi import experiments, rules
+from tests_gpu.ioi.sentences import sentences
+
+STUDY = load_study("ioi")
+
+
+def test_nothing_holds_on_random_weights_and_the_record_replays_with_its_head_map(verify, cli, tmp_path):
+    words = [f" {word}" for key in ("names", "places", "objects") for word in STUDY.settings[key]]
+    tiny.save_model(
+        tmp_path / "model", "gpt2", words=words, hidden_size=24, num_hidden_layers=12, num_attention_heads=12
+    )
+    Path("random.toml").write_text('model = "model"\nread = "token"\nbos = false')
+    study = tomllib.loads((SUITE / "claims/ioi.toml").read_text())
+    study["settings"]["sentences"] = {"baseline": 30, "knockouts": 8, "head_map": 4, "random_circuits": 2}
+    Path("small.toml").write_text(tomlkit.dumps(study))
+    done = verify("--study=small.toml", "--subject=random.toml", marks="gpu")
+    verdicts = done.verdicts()
+    assert (done.code, done.record.status, len(verdicts)) == (1, "complete", 16)
+    assert [id for id, verdict in verdicts.items() if verdict == "holds"] == []
+    assert {verdicts[id] for id in ("logit-difference", "name-movers", "attention-to-io")} == {"refuted"}
+    assert "cannot do the task" in done.cases("faithfulness")["all"].why
+    assert (
+        verify("--subject=out", out="again", marks="gpu").record.runs[0].claims == done.record.runs[0].claims
+    )
+    cli("report", "out", "--svg=figures")
+    assert [path.name for path in Path("figures").iterdir()] == ["ioi-random-heatmap-0.svg"]
+
+
+@pytest.mark.parametrize(
+    ("interval", "holds", "undecided"),
+    [
+        ((0.45, 0.55), True, False),
+        ((0.35, 0.45), False, True),
+        ((0.3, 0.7), False, True),
+        ((0.61, 0.7), False, False),
+    ],
+)
+def test_a_figure_holds_only_if_its_whole_interval_is_near_the_papers(interval, holds, undecided):
+    outcome = rules.share_replicates(rules.Estimate(np.mean(interval), *interval), 0.5)
+    assert (outcome.holds, bool(outcome.undecided)) == (holds, undecided)
+
+
+def test_an_interval_is_that_of_a_mean():
+    values = np.random.default_rng(1).normal(3, 2, 400)
+    value, low, high = rules.estimate(values)
+    assert (value - low, high - value) == pytest.approx([1.96 * values.std() / 20] * 2, rel=0.1)
+
+
+def test_the_sentences_are_in_the_papers_pattern_and_the_circuit_has_26_heads():
+    chosen = sentences(STUDY, "baseline")
+    assert len({sentence.prompt for sentence in chosen}) == 300
+    assert all((s.prompt.count(f" {s.io} "), s.prompt.count(f" {s.s} ")) == (1, 2) for s in chosen)
+    assert sum(s.prompt.index(s.io) < s.prompt.index(s.s) for s in chosen) == 150
+    assert not any(f" {name} " in s.unrelated for s in chosen for name in (s.io, s.s))
+    for kept in (experiments.circuit(STUDY), *experiments.random_circuits(STUDY)):
+        assert len({head for group in kept.values() for head in group}) == 26
+
+
+def test_it_uses_only_the_public_interface():
+    for path in (SUITE / "tests_gpu/ioi").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("circuit_claims"):
+                assert node.module == "circuit_claims"
+                assert {alias.name for alias in node.names} <= set(circuit_claims.__all__)
