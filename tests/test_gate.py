@@ -18,7 +18,9 @@ def vary_study(**changes):
 
 
 def vary_currency(**changes):
-    Path("mine.toml").write_text(tomlkit.dumps(load_study("currency").stored() | changes))
+    Path("mine.toml").write_text(
+        tomlkit.dumps(load_study("currency").model_dump(mode="json", exclude_defaults=True) | changes)
+    )
     return "--study=mine.toml", "--subject=gemma-2-2b-published"
 
 

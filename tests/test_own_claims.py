@@ -120,6 +120,16 @@ def test_a_claim_with_no_study_is_its_modules_and_replays_through_its_own_test(
     assert (replayed.code, replayed.record.status, holds(replayed)) == (0, "complete", holds(done))
 
 
+def test_a_replay_sees_a_studys_settings_as_they_were_typed(options, run_pytest):
+    Path("mine.toml").write_text("[settings]\nzebra = 2.0\napple = 1")
+    write("""
+        @claim("typed", study="mine.toml", each=lambda study: [tuple(study.settings.values())])
+        def test_typed(check):
+            check(exceeds(1, 0, "one is above zero"))
+    """)
+    assert holds(run_pytest()) == holds(run_pytest("--claims-subject=out")) == {("typed", "2.0-1"): True}
+
+
 def test_the_swaps_fixtures_bring_their_cases(options, run_pytest):
     write("""
         @claim("mine", study="study.toml")

@@ -3,6 +3,7 @@
 Its hashes are of pydantic's dump, so they depend on these fields, their order and their defaults. Change none.
 """
 
+import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
@@ -235,10 +236,8 @@ _RULES_IN_LOG_PROBABILITY = ("the prediction is", "none of the top", "the margin
 def _migrated(run: _Run, record: Record1) -> dict[str, Any]:
     study, subject = run.resolved_study, run.resolved_subject
     new = run.model_dump(exclude_defaults=True, exclude={"resolved_study"})
-    new["resolved_study"] = study.model_dump(mode="json", exclude_defaults=True) | {
-        "finding": "swap",
-        "group_order": list(study.groups),
-    }
+    table = study.model_dump(mode="json", exclude_defaults=True) | {"finding": "swap"}
+    new["resolved_study"] = table | {"verbatim": json.dumps(table, ensure_ascii=False)}
     if any(claim.origin == "post" for claim in run.claims):
         new["source"] = study.source
         if study.claims is not None:

@@ -54,7 +54,7 @@ def register(finding: Finding) -> None:
 
 def finding_of(table: Mapping[str, object]) -> Finding | None:
     """The finding that a study's table names, or else the one that knows most of its other keys."""
-    if "finding" in table:
+    if table.get("finding"):
         return findings().get(str(table["finding"]))
     extra = table.keys() - Study.model_fields.keys()
     known = {name: len(extra & finding.study.model_fields.keys()) for name, finding in findings().items()}

@@ -1,8 +1,9 @@
 """A study says what is claimed, and by whom. A finding may extend it with keys of its own."""
 
+import json
 from typing import Any, Self, cast
 
-from pydantic import JsonValue
+from pydantic import JsonValue, model_validator
 
 from circuit_claims.files import Name, Typed
 
@@ -34,8 +35,16 @@ class Study(Typed):
         return [key for key in ours if ours[key] != theirs[key]]
 
     def stored(self) -> dict[str, JsonValue]:
-        """As a record holds it. A record sorts its keys, so their order must carry no meaning."""
-        return self.model_dump(mode="json", exclude_defaults=True)
+        """As a record holds it. A record sorts keys and writes 2.0 as 2, so a replay reads `verbatim`."""
+        table = self.model_dump(mode="json", exclude_defaults=True) | {"finding": self.finding}
+        return table | {"verbatim": json.dumps(table, ensure_ascii=False)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_record(cls, table: object) -> object:
+        return (
+            json.loads(str(table["verbatim"])) if isinstance(table, dict) and "verbatim" in table else table
+        )
 
     def varied(self, **changes: Any) -> Self:
         """Unchecked. Unlike `model_copy`, it leaves cached properties behind."""

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import Name, Typed, suggest
@@ -97,19 +97,6 @@ class SwapStudy(Study):
     """Third groups, whose supernodes should not reach this study's answers."""
     representation: Name | None = None
     """What the groups' `representation` measures."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _groups_in_order(cls, table: Any) -> Any:
-        """Undoes `stored`."""
-        if not (isinstance(table, dict) and "group_order" in table):
-            return table
-        rest = {key: value for key, value in table.items() if key != "group_order"}
-        return rest | {"groups": {name: table["groups"].get(name) for name in table["group_order"]}}
-
-    def stored(self) -> dict[str, JsonValue]:
-        """The order of the groups decides the headline's swap."""
-        return super().stored() | {"finding": self.finding, "group_order": list(self.groups)}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
