@@ -54,14 +54,20 @@ def _model(identity: JsonValue) -> str:
 def _findings(run: Run, origin: Origin) -> str | None:
     """How many claims were tested and held, then each one that did not simply hold."""
     claims = [claim for claim in run.claims if claim.origin == origin]
-    tested = [claim for claim in claims if claim.verdict != "not-tested"]
-    held = [claim for claim in tested if claim.verdict == "holds"]
+    held = [claim for claim in claims if claim.verdict == "holds"]
+    undecided = [claim.id for claim in claims if words.qualifiers(claim, run) == [words.INCONCLUSIVE]]
+    tested = [claim for claim in claims if claim.verdict != "not-tested" or claim.id in undecided]
     qualified = [claim for claim in claims if claim.verdict == "refuted" or words.qualifiers(claim, run)]
     if not claims or (origin == "setup" and len(held) == len(claims) and not qualified):
         return None
-    notes = [f"{claim.id} {'' if claim in held else 'was '}{words.tally(claim, run)}" for claim in qualified]
-    if untested := [claim.id for claim in claims if claim not in tested and claim not in qualified]:
-        notes.append(f"not tested: {', '.join(untested)}")
+    notes = [
+        f"{claim.id} {'' if claim in held else 'was '}{words.tally(claim, run)}"
+        for claim in qualified
+        if claim.id not in undecided
+    ]
+    untested = [claim.id for claim in claims if claim not in tested and claim not in qualified]
+    for state, ids in ((words.INCONCLUSIVE, undecided), ("not tested", untested)):
+        notes += [f"{state}: {', '.join(ids)}"] if ids else []
     counts = f"{len(held)} of {len(claims)} of {_CLAIMS[origin]} held"
     if len(tested) < len(claims):
         were = "was" if len(tested) == 1 else "were"

@@ -21,6 +21,7 @@ MARKS: dict[Mark, str] = {
     "untrusted": "the doubt about it keeps its whole claim from holding",
 }
 """What the marks that qualify a case mean."""
+INCONCLUSIVE = "measured, but inconclusive"
 
 
 def printable(text: str) -> str:
@@ -55,7 +56,7 @@ def qualifiers(claim: Claim, run: Run) -> list[str]:
     if claim.verdict == "not-tested":
         if undecided := sum("inconclusive" in case.marks for case in claim.cases):
             which = f"{undecided} of {len(claim.cases)} " if len(claim.cases) > 1 else ""
-            return [f"{which}measured, but inconclusive", *changed]
+            return [which + INCONCLUSIVE, *changed]
         if not any(case.holds for case in claim.cases):
             return changed
         doubtful = sum(case.ran and (case.holds is None or bool(case.untested)) for case in claim.cases)
