@@ -11,7 +11,7 @@ import pytest
 
 from circuit_claims.files import SUITE
 from circuit_claims.record.reading import read_record
-from circuit_claims.spec.finding import load_study
+from circuit_claims.spec.finding import load_study, parse_study
 from circuit_claims.spec.subject import load_subject, shareable
 from tests.kit import renew
 
@@ -99,7 +99,7 @@ def test_the_readme_table_is_the_committed_records():
 
 def test_the_committed_record_is_of_the_shipped_subject_and_replays(verify):
     run, study = read_record(renew.RECORD).runs[-1], load_study("currency")
-    assert (run.replayed, run.resolved_study) == (False, study.stored())
+    assert (run.replayed, parse_study(run.resolved_study)) == (False, study)
     assert run.resolved_subject == load_subject("smollm2-360m")[0].for_study(study.name).located(shareable)
     assert verify("--subject", renew.RECORD, marks="gpu").code == 0
 
