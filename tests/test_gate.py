@@ -130,6 +130,16 @@ def test_a_study_that_leaves_out_claims_says_so_in_every_view(verify, cli):
     assert all("the study leaves out 9 of its finding" in view and "swap-erases" in view for view in views)
 
 
+def test_a_copy_that_drops_the_failing_cities_is_not_cited_as_the_post(verify, cli):
+    groups = load_study("currency").model_dump(mode="json", exclude_defaults=True)["groups"]
+    groups["India"]["members"].remove("Bangalore")
+    options = vary_currency(groups=groups, fallback=["USD", "EUR", "INR"])
+    Path("mine.toml").write_text('name = "copy"\n' + Path("mine.toml").read_text().partition("\n")[2])
+    views = [verify(*options).text, cli("cite", "out").text, Path("out/report.html").read_text()]
+    assert all("in: fallback, members (it drops Bangalore)" in view for view in views)
+    assert "differs" not in verify("--subject=gemma-2-2b-published").text
+
+
 @pytest.mark.parametrize("narrowing", ["file", "keyword", "error"])
 def test_a_replay_has_the_status_of_its_source(verify, run_pytest, options, narrowing):
     from circuit_claims.files import SUITE_TESTS

@@ -8,6 +8,7 @@ from circuit_claims.plugin.planned import PLANNED, Planned
 from circuit_claims.record.jobs import Job
 from circuit_claims.record.provenance import provenance
 from circuit_claims.record.schema import Case, Claim, Run
+from circuit_claims.spec.finding import departures
 from circuit_claims.spec.subject import shareable
 
 
@@ -48,6 +49,7 @@ def _run(collection: Collection, job: Job, planned: list[Planned], without_contr
         base=job.base,
         incomplete="only some of the finding's test files were run" if collection.narrowed(job) else None,
         left_out=collection.left_out.get(job, []),
+        departures=departures(job.study) if about_the_source else [],
         provenance=provenance(job, {each.claim.path for each in planned}, selection),
         resolved_study=job.study.stored(),
         resolved_subject=job.subject.located(shareable),

@@ -98,6 +98,8 @@ class Run(_Part):
     """Why claims may be missing, beyond the cases that did not run."""
     left_out: list[str] = []
     """Claims of the source that the study does not ask for, or lacks the keys for."""
+    departures: list[str] = []
+    """In what the study differs from the built-in one of the same source."""
     provenance: Provenance
     resolved_study: dict[str, JsonValue]
     resolved_subject: Subject

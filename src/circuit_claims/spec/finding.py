@@ -9,7 +9,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from circuit_claims.files import explained, find, read_toml
+from circuit_claims.files import SUITE, explained, find, read_toml
 from circuit_claims.spec.study import Study
 
 Each = Callable[[Any], Iterable[object]]
@@ -73,3 +73,10 @@ def load_study(name: str) -> Study:
     path = find(name, "claims", "study")
     with explained(path):
         return parse_study(read_toml(path))
+
+
+def departures(study: Study) -> list[str]:
+    """From the built-in study of the same source, if there is one: a changed copy must not pass for it."""
+    built_in = (read_toml(path) for path in sorted((SUITE / "claims").glob("*.toml")) if study.source)
+    original = next((parse_study(table) for table in built_in if table.get("source") == study.source), None)
+    return study.departures(original) if original and type(original) is type(study) else []

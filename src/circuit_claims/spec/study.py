@@ -34,6 +34,10 @@ class Study(Typed):
         ours, theirs = (study.model_dump(exclude={"name", "source", "claims"}) for study in (self, other))
         return [key for key in ours if ours[key] != theirs[key]]
 
+    def departures(self, original: Self) -> list[str]:
+        """How it differs from a built-in study that names the same source."""
+        return self.conflicts(original)
+
     def stored(self) -> dict[str, JsonValue]:
         """As a record holds it. A record sorts keys and writes 2.0 as 2, so a replay reads `verbatim`."""
         table = self.model_dump(mode="json", exclude_defaults=True) | {"finding": self.finding}

@@ -163,6 +163,10 @@ class SwapStudy(Study):
         ours, theirs = self._meanings(), other._meanings()
         return [key for key in ours if key in theirs and ours[key] != theirs[key]]
 
+    def departures(self, original: Self) -> list[str]:
+        dropped = [member for member in original.members if member not in self.members]
+        return self.conflicts(original) + ([f"members (it drops {', '.join(dropped)})"] if dropped else [])
+
     def _meanings(self) -> dict[str, object]:
         meanings: dict[str, object] = {"template": self.template, "scales": self.scales}
         meanings |= {"fallback": set(self.fallback)} if self.fallback else {}

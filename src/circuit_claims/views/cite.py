@@ -79,11 +79,11 @@ def sentence(record: Record, run: Run) -> str:
     study = f"the {run.study} study" + (f" of {run.source}" if run.source else "")
     note = f" [{run.resolved_subject.note}]" if run.resolved_subject.note else ""
     findings = ", and ".join(filter(None, (_findings(run, origin) for origin in _CLAIMS)))
-    left_out = f"; {words.left_out(run)}" if run.left_out else ""
+    caveats = "".join(f"; {note}" for note in words.study_notes(run))
     version = run.provenance.versions.get("circuit-claims")
     status = "" if record.status == "complete" else f"; status: {record.status}"
     return words.printable(
-        f"For {study}, on the subject {run.subject}{note}, {_how(run)}, {findings}{left_out} "
+        f"For {study}, on the subject {run.subject}{note}, {_how(run)}, {findings}{caveats} "
         f"(circuit-claims {version}, record sha256:{record.digest()}{status})."
     )
 

@@ -90,6 +90,6 @@ def summary(record: Record, strict: bool = False) -> list[str]:
     lines: list[str] = []
     for runs in words.by_study(record.runs).values():
         lines += [*table(runs), ""]
-        lines += dict.fromkeys(words.left_out(run) for run in runs if run.left_out)
+        lines += dict.fromkeys(note for run in runs for note in words.study_notes(run))
         lines += [*(line for run in runs for line in _notes(run, record)), ""]
     return [words.printable(line) for line in lines + _ending(record, strict)]

@@ -94,8 +94,16 @@ def marks_in(runs: Iterable[Run]) -> dict[Mark, str]:
     return {mark: meaning for mark, meaning in MARKS.items() if mark in used}
 
 
-def left_out(run: Run) -> str:
-    return f"the study leaves out {len(run.left_out)} of its finding's claims: {', '.join(run.left_out)}"
+def study_notes(run: Run) -> list[str]:
+    """Where the study is less than, or other than, what its source claims."""
+    notes = []
+    if run.left_out:
+        notes.append(
+            f"the study leaves out {len(run.left_out)} of its finding's claims: {', '.join(run.left_out)}"
+        )
+    if run.departures:
+        notes.append(f"the study differs from the source's in: {', '.join(run.departures)}")
+    return notes
 
 
 def evidence(run: Run) -> str:
