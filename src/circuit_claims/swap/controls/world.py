@@ -37,6 +37,10 @@ class Swaps:
     worked: np.ndarray
     confounded: np.ndarray
 
+    @property
+    def wrong(self) -> list[str]:
+        return [name for i, name in enumerate(self.groups) if i not in self.right]
+
     def among(self, chosen: Sequence[int]) -> tuple[int, int]:
         cells = np.ix_(chosen, chosen)
         return int(self.worked[cells].sum()), int(self.tried[cells].sum())
@@ -92,6 +96,7 @@ def swap_rate_reaches(lab: Lab, target: float) -> Outcome:
         round(worked / tried - target, 6),
         f"{worked / tried:.1%} ({worked}/{tried}; 95% interval {low:.0%} to {high:.0%}), "
         f"over the {len(scored)} of {held_out} groups whose baseline is right",
+        untested=tuple(name for name in found.wrong if not experiment(lab).study.groups[name].development),
     ).showing(
         interval=[low, high],
         confounded=int(found.confounded[cells].sum()),
@@ -133,6 +138,7 @@ def success_rises_with_representation(lab: Lab) -> Outcome:
         f"the 95% interval of the rank correlation between {proxy} and success as a target is above zero",
         low,
         f"correlation {spearman(x, y):.2f} ({low:.2f} to {high:.2f}), over the {len(rows)} groups whose baseline is right",
+        untested=tuple(found.wrong),
     ).showing(proxy=proxy, targets=rows)
 
 
