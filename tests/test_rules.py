@@ -59,3 +59,10 @@ def test_members_that_already_give_the_target_are_counted_as_not_tested_everywhe
     assert "holds: 1 of 1 (1 part not tested)" in done.text
     assert "other-templates holds: 1 of 1 (1 part not tested)" in cli("cite", "out").text
     assert "1 part not tested" in (done.folder / "report.html").read_text()
+
+
+def test_silence_at_the_first_position_shows_nothing(options):
+    lab = circuit_claims.load("planted.toml")
+    watch = circuit_claims.Watch(name="first", features=lab.supernode("India"), position=0)
+    with pytest.raises(circuit_claims.NotTested, match="reads as zero"):
+        lab.run("in Delhi:", watch=[watch]).silent("first")

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from circuit_claims.errors import ClaimsError, Unavailable
+from circuit_claims.errors import ClaimsError, NotTested, Unavailable
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.spec.request import AnyEdit, Edit, Measurement, Patch, Steer, Watch
 
 TOP = 5
 """How many of the likeliest first tokens count as "the top predictions"."""
+_THE_FIRST = (0, (0, 1), (None, 1))
 
 
 class Result:
@@ -102,6 +103,8 @@ class Result:
         return self._about_features(total > 0, rule, total, name)
 
     def silent(self, name: str) -> Outcome:
+        if any(watch.name == name and watch.position in _THE_FIRST for watch in self.measurement.watch):
+            raise NotTested(f"{name} is watched at position 0, where every feature reads as zero")
         strength = self.strength(name)
         holds = strength == 0 and bool(self.activations(name))
         return self._about_features(holds, f"every feature of {name} is exactly zero", 0 - strength, name)
