@@ -10,6 +10,7 @@ import pytest
 
 from circuit_claims import ClaimsError, Edit, Request, load
 from circuit_claims.record.reading import read_record
+from tests.kit import planted
 
 HEAD = "import pytest\nfrom circuit_claims import *\nclaim = pytest.mark.claim.with_args(subject='planted.toml')\n"
 
@@ -128,6 +129,26 @@ def test_a_replay_sees_a_studys_settings_as_they_were_typed(options, run_pytest)
             check(exceeds(1, 0, "one is above zero"))
     """)
     assert holds(run_pytest()) == holds(run_pytest("--claims-subject=out")) == {("typed", "2.0-1"): True}
+
+
+def test_on_a_checkpoint_that_the_dictionary_no_longer_fits_only_claims_without_it_are_tested(
+    options, run_pytest
+):
+    write("""
+        class TestMine:
+            @staticmethod
+            @claim("edit")
+            def test_edit(lab, check):
+                check(lab.run("in Delhi:", Edit(features=lab.supernode("India"), scale=-2), answers=["INR"]).avoids("INR"))
+
+            @claim("plain", features=False)
+            def test_plain(self, lab, check):
+                check(lab.run("in Delhi:", answers=["INR"]).predicts("INR"))
+    """)
+    planted.damage("planted-model", "damaged", {"model.layers.1.mlp.down_proj.weight": 0.1})
+    done = run_pytest("--claims-subject=planted.toml", "--claims-model=damaged")
+    assert (done.code, done.verdicts(0)["edit"]) == (1, "holds")
+    assert done.verdicts(1) == {"edit": "not-tested", "plain": "holds"}
 
 
 def test_the_swaps_fixtures_bring_their_cases(options, run_pytest):

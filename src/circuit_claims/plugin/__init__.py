@@ -54,6 +54,7 @@ class _Waiting:
         return collection.plan(items) if isinstance(items, list) else items
 
     def _may_be_a_claim(self, collector: pytest.Collector, obj: object) -> bool:
+        obj = obj.__func__ if isinstance(obj, staticmethod | classmethod) else obj
         if not inspect.isroutine(obj):
             return False
         own_marks = marks if isinstance(marks := getattr(obj, "pytestmark", None), list) else []
