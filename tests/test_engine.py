@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuit_claims import ClaimsError, Edit, Request, Steer, Watch
-from circuit_claims.engine import attention, batch, reading
+from circuit_claims.engine import attention, batch, logits, reading
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.models.rows import RowCache
 from circuit_claims.spec.subject import Subject
@@ -81,7 +81,7 @@ def test_the_grouping_of_attention_changes_nothing(engine, monkeypatch, setup, s
         for i in range(12)
     ]
     expected = engine(setup).measure(batch)
-    monkeypatch.setattr(attention, "_BLOCK", 4)
+    monkeypatch.setattr(attention, "_MOST_QUERIES", 4)
     monkeypatch.setattr(attention, "_PAIRS_PLANNED", 1000)
     monkeypatch.setattr(attention, "_CPU_SCORES", scores)
     assert max(map(gap, expected, engine(setup).measure(batch))) < 1e-4
@@ -220,9 +220,12 @@ def test_out_of_memory_halves_the_batch_then_says_what_is_needed(tiny_subject, m
 
 
 def test_the_quick_top_k_is_top_k():
-    scores = torch.randn(7, 128 * 40, generator=torch.manual_seed(0))
+    scores = torch.randn(7, 128 * 40 + 17, generator=torch.manual_seed(0))
+    scores[1, -3] = 9  # past the last whole stretch
     scores[0, :5] = 9 + torch.arange(5)  # all in one stretch
-    assert all(map(torch.equal, reading._top(scores, 5), scores.topk(5)))
+    assert torch.equal(logits.best(scores, 5), scores.topk(5).indices)
+    tied = scores.round().clamp(max=2)
+    assert torch.equal(logits.best(tied, 3)[:, 0], tied.argmax(1))
 
 
 @pytest.mark.parametrize(

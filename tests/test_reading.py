@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from circuit_claims import ClaimsError, Request
 from circuit_claims.engine.reading import Query, Reader, cut, summarise
 from circuit_claims.models.tokens import Vocabulary
+from circuit_claims.spec.request import Token
 from tests.kit import saved, tiny
 
 SUMS = "1+1=2,2+2=4,3+5="
@@ -37,7 +38,7 @@ def read(vocabulary, model, among=(), one_token=False, prompt="a:", **request):
         return summarise(torch.stack([model(query.tokens) for query in queries]), queries, request.top)
 
     [result] = Reader(vocabulary, one_token, among).read([request], ask)
-    return result
+    return result | {"top_tokens": [Token(**token) for token in result["top_tokens"]]}
 
 
 def saying(vocabulary, *pieces):

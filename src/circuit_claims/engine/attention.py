@@ -18,7 +18,8 @@ from circuit_claims.engine.tree import ROOT, Nodes, Round
 
 ATTENTION = "circuit_claims_tree"
 """The `attn_implementation` with which to load a model for the fast engine."""
-_BLOCK = 128
+_FEWEST_QUERIES, _MOST_QUERIES = 16, 128
+"""In a block. Its queries mostly have keys of their own, so it is about as long as what they share: a prompt."""
 _ALIGNMENT = 8
 """CUDA's fused kernel would copy, at every layer, a mask whose width is no multiple of this."""
 _PAIRS_PLANNED = 1 << 20
@@ -56,6 +57,7 @@ class _Group(NamedTuple):
     key_nodes: Int[Tensor, "block column"]
     value_nodes: Int[Tensor, "block column"]
     mask: Float[Tensor, "block 1 query column"]
+    """With each query listed once for each of the heads that share a key."""
 
 
 class TreeAttention:
@@ -64,6 +66,7 @@ class TreeAttention:
     def __init__(self, this_round: Round, looks: Mapping[int, Look]) -> None:
         self._round, self._looks = this_round, looks
         self._longest = int(this_round.position[this_round.nodes].max()) + 1
+        self._block = min(_MOST_QUERIES, max(_FEWEST_QUERIES, 1 << self._longest.bit_length()))
         self._plans: dict[int, list[_Group]] = {}
 
     def attend(
@@ -79,29 +82,31 @@ class TreeAttention:
         if layer in self._looks:
             self._looks[layer](query, keys, settings)
         live, heads, _ = query.shape
+        kv_heads, sharing = key.shape[1], heads // key.shape[1]
         reach = min(settings.window or self._longest, self._longest)
         if reach not in self._plans:
-            self._plans[reach] = list(self._plan(reach, heads, query.dtype))
+            self._plans[reach] = list(self._plan(reach, heads, sharing, query.dtype))
         outputs = []
         for group in self._plans[reach]:
             if (remaining := live - group.first_row) <= 0:
                 break
-            blocks = slice((remaining + _BLOCK - 1) // _BLOCK)
+            blocks = slice((remaining + self._block - 1) // self._block)
             # The last block may hold rows that start later. Any query stands in for theirs, and is dropped.
             query_rows = group.query_rows[blocks, :remaining].clamp(max=live - 1)
             mixed = _mix(
-                _by_head(query, query_rows, heads),
-                _by_head(keys, table_rows[group.key_nodes[blocks]], heads),
-                _by_head(values, table_rows[group.value_nodes[blocks]], heads),
-                group.mask[blocks, :, :remaining],
+                _by_key_head(query, query_rows, kv_heads),
+                _by_key_head(keys, table_rows[group.key_nodes[blocks]], kv_heads),
+                _by_key_head(values, table_rows[group.value_nodes[blocks]], kv_heads),
+                group.mask[blocks, :, : remaining * sharing],
                 settings,
             )
-            outputs.append(mixed.transpose(1, 2).flatten(0, 1)[:remaining])
-        return torch.cat(outputs)
+            by_row = mixed.unflatten(2, (-1, sharing)).transpose(1, 2)
+            outputs.append(by_row.reshape(-1, *query.shape[1:])[:remaining])
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _plan(self, reach: int, heads: int, dtype: torch.dtype) -> Iterator[_Group]:
+    def _plan(self, reach: int, heads: int, sharing: int, dtype: torch.dtype) -> Iterator[_Group]:
         this_round = self._round
-        size = min(_BLOCK, len(this_round.nodes))
+        size = min(self._block, len(this_round.nodes))
         blocks = np.pad(this_round.nodes, (0, -len(this_round.nodes) % size), mode="edge").reshape(-1, size)
         # A frozen node attends with its twin's query. Only prompts are frozen, so both are in this round.
         query_rows = this_round.rows(np.where(this_round.frozen[blocks], this_round.twin[blocks], blocks))
@@ -120,7 +125,7 @@ class TreeAttention:
                     query_rows=query_rows[some][group],
                     key_nodes=this_round.upload(columns.keys[group, :width]),
                     value_nodes=this_round.upload(columns.values[group, :width]),
-                    mask=torch.where(seen, 0.0, -torch.inf).to(dtype),
+                    mask=torch.where(seen, 0.0, -torch.inf).to(dtype).repeat_interleave(sharing, 2),
                 )
 
     def _columns(self, blocks: Nodes, reach: int) -> _Columns:
@@ -181,11 +186,13 @@ def _ancestors(nodes: Nodes, parent: Nodes, reach: int) -> Nodes:
     return ancestors[..., :reach]
 
 
-def _by_head(table: Tensor, rows: Int[Tensor, "block n"], heads: int) -> Float[Tensor, "block head n d_head"]:
-    """Those rows of the table, with a key or a value repeated for each of the heads that share it."""
-    gathered = table.index_select(0, rows.flatten())
-    repeated = gathered[:, :, None].expand(-1, -1, heads // table.shape[1], -1)
-    return repeated.reshape(*rows.shape, heads, -1).transpose(1, 2)
+def _by_key_head(
+    table: Float[Tensor, "row head d_head"], rows: Int[Tensor, "block row"], kv_heads: int
+) -> Float[Tensor, "block kv_head n d_head"]:
+    """Those rows, in one copy. Heads that share a key become further queries, so that no key is repeated."""
+    wanted = rows[:, None] * kv_heads + torch.arange(kv_heads, device=rows.device)[:, None]
+    gathered = table.reshape(len(table) * kv_heads, -1).index_select(0, wanted.flatten())
+    return gathered.view(len(rows), kv_heads, -1, table.shape[2])
 
 
 def _mix(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings) -> Tensor:

@@ -76,6 +76,10 @@ class Engine(ABC):
     def reader(self, among: Sequence[str] = ()) -> Reader:
         return Reader(self.vocabulary, self.subject.read == "token", among)
 
+    @property
+    def is_loaded(self) -> bool:
+        return False
+
     def load(self) -> None:  # noqa: B027
         """Loads whatever does not depend on the requests."""
 

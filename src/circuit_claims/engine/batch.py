@@ -14,16 +14,17 @@ from torch import Tensor
 from circuit_claims.engine.attention import Settings, attention_to
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.edits import Edits, Mask
+from circuit_claims.engine.logits import Summary, summary
 from circuit_claims.engine.network import Network, Site, Tap, in_turn
 from circuit_claims.engine.patches import Patches
 from circuit_claims.engine.plan import Group, Plan
-from circuit_claims.engine.reading import Query, Step, finite, short, summarise
+from circuit_claims.engine.reading import Query, Step, finite, padded, short, steps
 from circuit_claims.engine.runs import Kind, Runs, Table
 from circuit_claims.engine.tree import Nodes, Round, upload
 from circuit_claims.engine.values import Effects
 from circuit_claims.spec.request import Request
 
-_CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 160, 640
+_CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 160, 2048
 """Enough for an efficient product, and few enough that the allocator reuses the memory."""
 
 
@@ -113,23 +114,26 @@ class Batch:
     def logit_rows(self) -> int:
         return _CPU_LOGIT_ROWS if self.plan.tree.device.type == "cpu" else _GPU_LOGIT_ROWS
 
+    def summary(
+        self, nodes: Nodes, k: int, wanted: Nodes, edited: Mapping[Group, Table] | None = None
+    ) -> Summary:
+        """Of the distribution that follows each node."""
+        resid, tokens = self.finals(nodes, edited), upload(wanted, self.plan.tree.device)
+        parts = zip(resid.split(self.logit_rows), tokens.split(self.logit_rows), strict=True)
+        summaries = [summary(self.network.logits(rows), k, read) for rows, read in parts]
+        return Summary(*map(torch.cat, zip(*summaries, strict=True)))
+
     def ask(self, queries: list[Query], top: int) -> list[Step]:
-        """Queries that end at one node, and want the same, share a distribution."""
+        """Queries that end at one node share a distribution."""
         nodes, edited = self._reach(queries)
-        keys = list(zip(nodes.tolist(), [query.wanted for query in queries], strict=True))
-        distinct = dict(zip(keys, queries, strict=True))
-        resid, asked, n = (
-            self.finals(np.array([n for n, _ in distinct]), edited),
-            [*distinct.values()],
-            self.logit_rows,
-        )
-        steps = [
-            step
-            for i in range(0, len(asked), n)
-            for step in summarise(self.network.logits(resid[i : i + n]), asked[i : i + n], top)
-        ]
-        found = dict(zip(distinct, steps, strict=True))
-        return [found[key] for key in keys]
+        asked = nodes.tolist()
+        wanted = dict.fromkeys(asked, tuple[int, ...]())
+        for node, query in zip(asked, queries, strict=True):
+            wanted[node] = tuple({*wanted[node], *query.wanted})
+        lists = list(wanted.values())
+        found = steps(self.summary(np.array([*wanted]), max(top, 2), padded(lists), edited), lists)
+        by_node = dict(zip(wanted, found, strict=True))
+        return [by_node[node] for node in asked]
 
     def watched(self, requests: Sequence[Request]) -> list[Watched]:
         """For the requests that these runs were resolved from."""
@@ -145,6 +149,6 @@ class Batch:
     def idle_edits(self) -> list[tuple[int, ...]]:
         """For each run, the places of its edits that changed nothing."""
         idle: list[tuple[int, ...]] = [()] * len(self.runs)
-        for run, place in np.argwhere(self.effects.idle()).tolist():
+        for run, place in np.argwhere(self.effects.idle(self.effects.flags().cpu())).tolist():
             idle[run] += (place,)
         return idle

@@ -1,5 +1,6 @@
 """The default engine: splits requests into batches that fit in memory, and runs them."""
 
+import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -27,7 +28,22 @@ from circuit_claims.spec.request import Measurement, Request, Steer
 
 R = TypeVar("R")
 _CPU_BYTES = 1 << 29
-_MOST_TOKENS = 16384
+_CPU_TOKENS, _GPU_TOKENS = 1 << 14, 1 << 16
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Results are many small objects with no cycles, and each few thousand would start a search of the whole heap.
+
+    `test_requests_that_are_already_built`, in the benchmarks, times both ways.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class FastEngine(Engine):
@@ -38,21 +54,25 @@ class FastEngine(Engine):
         model = self.checkpoint.load(self.device, self.dtype, ATTENTION)
         return Network(model, self.checkpoint.architecture)
 
+    @property
+    def is_loaded(self) -> bool:
+        return "network" in vars(self)
+
     def load(self) -> None:
         _ = self.network
 
     @cached_property
     def batch_tokens(self) -> int:
         """Set by the model and the device's total memory, not by what is free, so rounding is repeatable."""
-        config, budget = self.checkpoint.config, _CPU_BYTES
+        config, budget, most = self.checkpoint.config, _CPU_BYTES, _CPU_TOKENS
         if self.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(self.device).total_memory // 6
+            budget, most = torch.cuda.get_device_properties(self.device).total_memory // 6, _GPU_TOKENS
         d_head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         keys_and_values = 2 * config.num_hidden_layers * kv_heads * d_head
         one_layers_work = 4 * self.checkpoint.architecture.d_mlp(config) + 16 * config.hidden_size
         bytes_a_token = (keys_and_values + one_layers_work) * self.dtype.itemsize
-        return min(_MOST_TOKENS, max(1, budget // bytes_a_token))
+        return min(most, max(1, budget // bytes_a_token))
 
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement]:
         return self._each(requests, partial(self._measure, self.reader(among)))
@@ -85,6 +105,7 @@ class FastEngine(Engine):
         by_answer = steps.split([len(answer) for answer in answers])
         return torch.nn.utils.rnn.pad_sequence(list(by_answer)).sum(0)
 
+    @_collector_paused()
     def _each(
         self, requests: Sequence[Request], read: Callable[[Sequence[Request], Batch], list[R]]
     ) -> list[R]:
@@ -181,7 +202,7 @@ class FastEngine(Engine):
         self, runs: Runs, run: Callable[[slice], R], done: Callable[[int], object], further: int = 1
     ) -> Iterator[R]:
         """Calls `run` on stretches of `runs` that fit in memory, if each goes on for `further` tokens."""
-        start, splitter = 0, Splitter(runs, further)
+        start, splitter = 0, Splitter(runs, further, self.device)
         while start < len(runs):
             stop, tokens = splitter.fill(start, self.batch_tokens)
             try:
@@ -202,5 +223,5 @@ class FastEngine(Engine):
 
 def _what_it_shares(request: Request) -> tuple[list[tuple[str, ...]], str]:
     """Requests with the same means, and then the same prompt, go together: a batch has few clean prompts."""
-    donors = [edit.donor for edit in request.edits if not isinstance(edit, Steer)]
-    return [several for several in donors if isinstance(several, tuple)], request.prompt
+    means = [e.donor for e in request.edits if not isinstance(e, Steer) and type(e.donor) is tuple]
+    return means, request.prompt

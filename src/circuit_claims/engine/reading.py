@@ -4,23 +4,26 @@ Both engines use this, so they differ only in how they compute a distribution.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 
 from circuit_claims.engine.boundary import HALF_A_CHARACTER, Answers, separator_of
+from circuit_claims.engine.logits import Summary, summary
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.tokens import Tokens, Vocabulary
-from circuit_claims.spec.request import Request, Token
+from circuit_claims.spec.request import Request
 
 SPARE_TOKENS = 4
 """How far a prediction is followed beyond the length of the longest answer."""
-_CACHED = 1 << 20
-"""As many log-probabilities as stay in a CPU's cache."""
 
 
 def cut(text: str, answers: tuple[str, ...], prompt: str = "") -> str | None:
@@ -44,47 +47,22 @@ class Step(NamedTuple):
     top: list[float]
     wanted: dict[int, float]
 
-    def lead(self, token: int) -> float:
-        return self.top[0] - self.top[1] if token == self.ids[0] else self.wanted[token] - self.top[0]
-
 
 def summarise(logits: Float[Tensor, "query vocab"], queries: Sequence[Query], top: int) -> list[Step]:
-    """One transfer from the device, however many queries there are."""
-    width = max(len(query.wanted) for query in queries)
-    padded = [(*query.wanted, *(0,) * (width - len(query.wanted))) for query in queries]
-    wanted, k = (
-        torch.tensor(padded, dtype=torch.long, device=logits.device),
-        min(max(top, 2), logits.shape[1]),
-    )
-    n = max(1, _CACHED // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
-    parts = []
-    for some, tokens in zip(logits.split(n), wanted.split(n), strict=True):
-        logprobs = some.log_softmax(-1, dtype=torch.float32)
-        values, ids = _top(logprobs, k)
-        _settle_ties(logprobs, values, ids)
-        parts.append(torch.cat([values, logprobs.gather(1, tokens), ids.float()], 1))
-    table = finite(torch.cat(parts).cpu())
-    columns = table.split([k, width, k], 1)
-    rows = zip(queries, columns[0].tolist(), columns[1].tolist(), columns[2].long().tolist(), strict=True)
-    return [Step(i, v, dict(zip(query.wanted, w, strict=False))) for query, v, w, i in rows]
+    wanted = [query.wanted for query in queries]
+    return steps(summary(logits, max(top, 2), torch.from_numpy(padded(wanted)).to(logits.device)), wanted)
 
 
-def _top(scores: Tensor, k: int, width: int = 128) -> tuple[Tensor, Tensor]:
-    """topk, several times faster on a CPU: the k best entries lie in the k stretches with the best maxima."""
-    if scores.shape[1] % width or scores.shape[1] < k * width:
-        return scores.topk(k)
-    stretches = scores.view(len(scores), -1, width).amax(-1).topk(k).indices
-    ids = (stretches[..., None] * width + torch.arange(width, device=scores.device)).flatten(1)
-    values, where = scores.gather(1, ids).topk(k)
-    return values, ids.gather(1, where)
+def padded(lists: Sequence[Tokens]) -> NDArray[np.int64]:
+    padding = (0,) * max(map(len, lists))
+    width = len(padding)
+    return np.array([(tokens + padding)[:width] for tokens in lists], np.int64)
 
 
-def _settle_ties(scores: Tensor, values: Tensor, ids: Tensor) -> None:
-    """Puts first in `ids` the lowest of the best, as greedy generation does: topk's choice depends on k."""
-    if (tied := values[:, 0] == values[:, 1]).any():
-        lowest, listed = scores[tied].argmax(-1, keepdim=True), ids[tied]
-        others = torch.where(listed == lowest, listed[:, :1], listed)[:, 1:]
-        ids[tied] = torch.cat([lowest, others], 1)
+def steps(found: Summary, wanted: Sequence[Tokens]) -> list[Step]:
+    top, logprobs = (finite(part.cpu()).tolist() for part in (found.top, found.wanted))
+    rows = zip(found.ids.tolist(), top, wanted, logprobs, strict=True)
+    return [Step(ids, best, dict(zip(tokens, read, strict=False))) for ids, best, tokens, read in rows]
 
 
 def finite(tensor: Tensor) -> Tensor:
@@ -110,12 +88,70 @@ class Rules(NamedTuple):
     """The most tokens in a prediction."""
 
 
+class Followed(NamedTuple):
+    """A greedy continuation, and the prediction read from it."""
+
+    prediction: str
+    tokens: Tokens
+    spells: str | None = None
+    """The answer that it is, if any, as the request typed it."""
+
+
+class Question:
+    """All that readings of one prompt and its answers have in common."""
+
+    def __init__(self, vocabulary: Vocabulary, rules: Rules, prompt: str, answers: tuple[str, ...]) -> None:
+        self.text, self._rules, self._separator = vocabulary.continuation, rules, separator_of(prompt)
+        self._answers = [answer.lstrip(" ") for answer in answers]
+        self.spellings = {answer: vocabulary.spellings(prompt, answer) for answer in answers}
+        if rules.one_token:
+            for answer, spellings in self.spellings.items():
+                self.spellings[answer] = tuple(s for s in spellings if len(s) == 1) or spellings
+        self.wanted: dict[Tokens, Tokens] = defaultdict(tuple)
+        """After each beginning of a spelling, the tokens that carry one on."""
+        for tokens in chain.from_iterable(self.spellings.values()):
+            for n, token in enumerate(tokens):
+                self.wanted[tokens[:n]] += (token,)
+        self.ended: dict[tuple[Tokens, bool], Followed | None] = {}
+        """What `end` has returned."""
+
+    def end(self, tokens: Tokens, whole: bool) -> Followed | None:
+        """None if output must be followed further: to the boundary, or unless `whole` while it may be an answer."""
+        text, rules = self.text(tokens), self._rules
+        if rules.one_token:
+            return self._followed(text.strip(" "), tokens)
+        found = rules.recognised.cut(text, self._separator)
+        if found.settled:
+            return self._followed(found.text, tokens)
+        hopeful = whole or found.text in self._answers or self._may_become_an_answer(text)
+        further = self._separator.reach if self._separator and found.awaits_question else 0
+        if not hopeful or len(tokens) >= rules.limit + further:
+            return self._followed(text.strip(" ") + "\u2026", tokens)
+        return None
+
+    def _may_become_an_answer(self, text: str) -> bool:
+        beginning = text.lstrip(" ").rstrip(HALF_A_CHARACTER)
+        return any(answer.startswith(beginning) for answer in self._answers)
+
+    def _followed(self, prediction: str, tokens: Tokens) -> Followed:
+        """An answer typed with its space is preferred, and must have that space."""
+        text, spells = self.text(tokens), None
+        if prediction in self._answers:
+            as_output = text[: len(text) - len(text.lstrip(" "))] + prediction
+            spells = next((form for form in (as_output, prediction) if form in self.spellings), None)
+        # The last tokens only showed where the prediction ends, unless they also hold a part of it.
+        while len(tokens) > 1 and self.text(tokens[:-1]).lstrip(" ").startswith(prediction):
+            tokens = tokens[:-1]
+        return Followed(prediction, tokens, spells)
+
+
 class Reader:
     """Reads requests' results. All that it reads share one list of recognised answers, `among`."""
 
     def __init__(self, vocabulary: Vocabulary, one_token: bool, among: Sequence[str] = ()) -> None:
         self.vocabulary, self._one_token, self._among = vocabulary, one_token, frozenset(among)
         self._rules = lru_cache(maxsize=256)(self._rules_with)
+        self.question = lru_cache(maxsize=256)(self._question)
 
     def read(
         self,
@@ -124,12 +160,12 @@ class Reader:
         margins_only: bool = False,
     ) -> list[dict[str, Any]]:
         """Finishes all the readings together, with one call of `ask` a round."""
-        readings = [Reading(request, self, margins_only) for request in requests]
+        readings = [Reading(self.question(r.prompt, r.answers), r.top, margins_only) for r in requests]
         results: dict[int, dict[str, Any]] = {}
         unfinished = dict(enumerate(readings))
         while unfinished:
             queries = [
-                Query(i, tokens, reading.wanted(tokens))
+                Query(i, tokens, reading.question.wanted[tokens])
                 for i, reading in unfinished.items()
                 for tokens in reading.needs
             ]
@@ -140,6 +176,9 @@ class Reader:
                     results[i] = result
                     del unfinished[i]
         return [results[i] for i in range(len(readings))]
+
+    def _question(self, prompt: str, answers: tuple[str, ...]) -> Question:
+        return Question(self.vocabulary, self.rules(answers), prompt, answers)
 
     def rules(self, answers: tuple[str, ...]) -> Rules:
         """For a request that scores these. They are the same for all whose answers are in `among`."""
@@ -153,114 +192,74 @@ class Reader:
         return Rules(Answers(recognised), one_token, longest + SPARE_TOKENS)
 
 
-class Followed(NamedTuple):
-    """A greedy continuation, and the prediction read from it."""
-
-    prediction: str
-    tokens: Tokens
-
-
-class Scored(NamedTuple):
-    """A spelling, and the log-probability of as many of its tokens as are known."""
-
-    logprob: float
-    known: int
-    tokens: Tokens
-
-
 class Reading:
     """One request's results. `attempt` returns them, or lists in `needs` the distributions still missing."""
 
-    def __init__(self, request: Request, reader: Reader, margins_only: bool) -> None:
-        self.request, self.margins_only = request, margins_only
-        self.text = reader.vocabulary.continuation
-        self.rules = reader.rules(request.answers)
-        self.answers = [answer.lstrip(" ") for answer in request.answers]
-        self.separator = separator_of(request.prompt)
-        self.spellings = {a: reader.vocabulary.spellings(request.prompt, a) for a in request.answers}
-        if self.rules.one_token:
-            for answer, spellings in self.spellings.items():
-                self.spellings[answer] = tuple(s for s in spellings if len(s) == 1) or spellings
-        self.every = [s for spellings in self.spellings.values() for s in spellings]
+    def __init__(self, question: Question, top: int, margins_only: bool) -> None:
+        self.question, self.top, self.margins_only = question, top, margins_only
         self.steps: dict[Tokens, Step] = {}
         self.needs: dict[Tokens, None] = {(): None}
 
-    def wanted(self, tokens: Tokens) -> Tokens:
-        n = len(tokens)
-        return tuple(s[n] for s in self.every if len(s) > n and s[:n] == tokens)
-
     def attempt(self) -> dict[str, Any] | None:
         self.needs = {}
-        first = self.steps[()]
-        scores = {answer: self._score(spellings) for answer, spellings in self.spellings.items()}
+        first, answers, margins = self.steps[()], {}, {}
+        for answer, spellings in self.question.spellings.items():
+            logprob, tokens = self._likeliest(spellings)
+            if not self.needs:
+                answers[answer], margins[answer] = short(math.exp(logprob)), self._margin(tokens)
         if self.margins_only:
-            return None if self.needs else {a: self._margin(score.tokens) for a, score in scores.items()}
-        followed = [self._follow(token, whole=not i) for i, token in enumerate(first.ids[: self.request.top])]
+            return None if self.needs else margins
+        followed = [self._follow(token, whole=not i) for i, token in enumerate(first.ids[: self.top])]
         if self.needs:
             return None
-        prediction, path = followed[0]
-        # The last tokens only showed where the prediction ends, unless they also hold a part of it.
-        while len(path) > 1 and self.text(path[:-1]).lstrip(" ").startswith(prediction):
-            path = path[:-1]
+        text = self.question.text
         return {
-            "prediction": prediction,
-            "lead": self._margin(path),
+            "prediction": followed[0].prediction,
+            "lead": self._margin(followed[0].tokens),
             "top_tokens": [
-                Token(
-                    id=each.tokens[0],
-                    text=self.text(each.tokens[:1]),
-                    p=short(math.exp(logprob)),
-                    spells=self._spells(each),
-                )
-                for each, logprob in zip(followed, first.top, strict=False)
+                {"id": id, "text": text((id,)), "p": short(math.exp(logprob)), "spells": each.spells}
+                for each, id, logprob in zip(followed, first.ids, first.top, strict=False)
             ],
-            "answers": {answer: short(math.exp(score.logprob)) for answer, score in scores.items()},
-            "margins": {answer: self._margin(score.tokens) for answer, score in scores.items()},
+            "answers": answers,
+            "margins": margins,
         }
 
     def _margin(self, tokens: Tokens) -> float:
-        return short(min(self.steps[tokens[:i]].lead(token) for i, token in enumerate(tokens)))
-
-    def _spells(self, followed: Followed) -> str | None:
-        """The request's answer, as typed. One typed with its space is preferred, and must have that space."""
-        if followed.prediction not in self.answers:
-            return None
-        text = self.text(followed.tokens)
-        as_output = text[: len(text) - len(text.lstrip(" "))] + followed.prediction
-        return next((form for form in (as_output, followed.prediction) if form in self.spellings), None)
+        """The smallest lead along these tokens: of the best over the runner-up, or of another over the best."""
+        smallest = math.inf
+        for i, token in enumerate(tokens):
+            ids, top, wanted = self.steps[tokens[:i]]
+            lead = top[0] - top[1] if token == ids[0] else wanted[token] - top[0]
+            if lead < smallest:
+                smallest = lead
+        return short(smallest)
 
     def _follow(self, first: int, whole: bool) -> Followed:
-        """Continues greedily to the boundary; unless `whole`, only while a scored answer is still possible."""
         tokens: Tokens = (first,)
-        if self.rules.one_token:
-            return Followed(self.text(tokens).strip(" "), tokens)
+        ended = self.question.ended
         while True:
-            text = self.text(tokens)
-            found = self.rules.recognised.cut(text, self.separator)
-            if found.settled:
-                return Followed(found.text, tokens)
-            hopeful = whole or found.text in self.answers or self._may_become_an_answer(text)
-            further = self.separator.reach if self.separator and found.awaits_question else 0
-            if not hopeful or len(tokens) >= self.rules.limit + further:
-                return Followed(text.strip(" ") + "\u2026", tokens)
+            if (tokens, whole) not in ended:
+                ended[tokens, whole] = self.question.end(tokens, whole)
+            if followed := ended[tokens, whole]:
+                return followed
             if tokens not in self.steps:
                 self.needs[tokens] = None
                 return Followed("", tokens)
             tokens += (self.steps[tokens].ids[0],)
 
-    def _may_become_an_answer(self, text: str) -> bool:
-        beginning = text.lstrip(" ").rstrip(HALF_A_CHARACTER)
-        return any(answer.startswith(beginning) for answer in self.answers)
-
-    def _score(self, spellings: tuple[Tokens, ...]) -> Scored:
-        """The likeliest spelling. More tokens only lower a probability, so only the leader is extended."""
-        scored = []
+    def _likeliest(self, spellings: tuple[Tokens, ...]) -> tuple[float, Tokens]:
+        """More tokens only lower a probability, so only the spelling that leads so far is extended."""
+        leader: tuple[float, int, Tokens] = (-math.inf, 0, ())
         for tokens in spellings:
-            logprob, n = 0.0, 0
-            while n < len(tokens) and tokens[:n] in self.steps:
-                logprob += self.steps[tokens[:n]].wanted[tokens[n]]
-                n += 1
-            scored.append(Scored(logprob, n, tokens))
-        leader = max(scored)
-        self.needs |= dict.fromkeys(leader.tokens[:i] for i in range(leader.known, len(leader.tokens)))
-        return leader
+            logprob, known = 0.0, 0
+            for token in tokens:
+                if tokens[:known] not in self.steps:
+                    break
+                logprob += self.steps[tokens[:known]].wanted[token]
+                known += 1
+            if (logprob, known, tokens) > leader:
+                leader = logprob, known, tokens
+        logprob, known, tokens = leader
+        for n in range(known, len(tokens)):
+            self.needs[tokens[:n]] = None
+        return logprob, tokens

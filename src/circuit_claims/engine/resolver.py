@@ -126,7 +126,7 @@ class Resolver:
 
     def check_targets(self, kind: Kind, targets: Targets) -> None:
         if kind == Kind.FEATURE:
-            self._dictionary.check(targets)
+            self._dictionary.check(dict(sorted(targets)).items())  # each layer's highest index
             return
         config, name = self._checkpoint.config, self._checkpoint.name
         last = config.num_hidden_layers if kind == Kind.RESID else config.num_hidden_layers - 1

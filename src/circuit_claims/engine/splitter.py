@@ -1,21 +1,26 @@
 """Cuts runs into batches of about so many tokens. Tokens that runs share count once."""
 
+from math import isqrt
+
 import numpy as np
 import torch
 
-from circuit_claims.engine.runs import Runs
+from circuit_claims.engine.runs import Kind, Runs
 from circuit_claims.engine.tree import Tree
 
 _CRAMPED = 256
 """Only running out of memory leaves a batch fewer tokens than this."""
 _CELLS_A_TOKEN = 1024
 """So many edited or watched cells take about as much memory as a token."""
+_CPU_ACTIVATIONS, _GPU_ACTIVATIONS = 1 << 24, 1 << 29
+"""Every feature that a batch edits is read at each of its tokens. There may be this many such readings."""
 
 
 class Splitter:
-    def __init__(self, runs: Runs, further: int) -> None:
+    def __init__(self, runs: Runs, further: int, device: torch.device) -> None:
         """Each run goes on for `further` tokens after its prompt."""
         self._runs, lengths = runs, runs.lengths()
+        self._most_activations = _CPU_ACTIVATIONS if device.type == "cpu" else _GPU_ACTIVATIONS
         first_edited = lengths.copy()
         np.minimum.at(first_edited, runs.edits["run"], runs.edits["position"].astype(np.int64))
         own = lengths - first_edited + further
@@ -30,8 +35,10 @@ class Splitter:
         own = self._own_before[start:] - self._own_before[start]
         tree, longest, seen = Tree(torch.device("cpu")), 0, set[int]()
         # The runs before `fits` need no further clean tokens, and have room.
-        fits, clean = min(len(own) - 1, 2 * budget + 1), 0
-        for run, sequences in self._first_uses(self._runs[start : start + fits]):
+        fits, clean = min(len(own) - 1, budget + 1), 0
+        candidates = self._runs[start : start + fits]
+        budget = min(budget, self._most_tokens(candidates))
+        for run, sequences in self._first_uses(candidates):
             if run >= fits:
                 break
             for sequence in sequences - seen:
@@ -43,6 +50,14 @@ class Splitter:
             fits = min(fits, max(1, run, int(own.searchsorted(room, side="right")) - 1))
             clean = len(tree) if run < fits else clean
         return start + fits, clean + int(own[fits])
+
+    def _most_tokens(self, runs: Runs) -> int:
+        """Fewer runs also edit fewer features, so there is no need to go under the square root."""
+        first_rows = np.unique(runs.edits["target"], return_index=True)[1]
+        features = int(
+            runs.edits["targets"][first_rows][runs.edits["kind"][first_rows] == Kind.FEATURE].sum()
+        )
+        return max(isqrt(self._most_activations), self._most_activations // max(1, features))
 
     def _first_uses(self, runs: Runs) -> list[tuple[int, set[int]]]:
         """The runs that are the first to need a prompt or a source, in order, each with those sequences."""

@@ -26,6 +26,19 @@ def upload(numbers: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+class Download:
+    """A copy to the host that waits only for the work that was queued before it, and only once it is wanted."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def result(self) -> Tensor:
+        if self._done:
+            self._done.synchronize()
+        return self._copy
+
+
 def ragged(counts: NDArray[Any]) -> tuple[Nodes, Nodes]:
     """For groups of these sizes laid end to end: each item's group, and its place in that group."""
     group = np.arange(len(counts)).repeat(counts)
@@ -80,6 +93,23 @@ class Tree:
             after = self.child(after, token)
             nodes.append(after)
         return nodes
+
+    def children(self, parents: Nodes, tokens: Nodes) -> Nodes:
+        """As `child`, for many at once. An edited child is shared only within one call."""
+        size = int(tokens.max()) + 1
+        pairs, of_pair = np.unique(parents * size + tokens, return_inverse=True)
+        parents, tokens = np.divmod(pairs, size)
+        twins = np.array(self.twin)[parents]
+        clean, of_clean = np.unique(twins * size + tokens, return_inverse=True)
+        nodes = np.array([self.child(*divmod(pair, size)) for pair in clean.tolist()])[of_clean]
+        own = np.flatnonzero(twins != parents)
+        numbers = len(self) + np.arange(len(own))
+        self.edited_all(
+            nodes[own], parents[own], np.array(self.start)[parents[own]], np.zeros(len(own), bool)
+        )
+        nodes[own] = numbers
+        children: Nodes = nodes[of_pair]
+        return children
 
     def edited(self, twin: int, parent: int, start: int, frozen: bool) -> int:
         return self._add(self.token[twin], parent, twin, start, frozen)

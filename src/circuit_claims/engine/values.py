@@ -59,7 +59,7 @@ def moment(site: Site, nudge: int = 0) -> int:
 
 
 class Effects:
-    """Nothing here waits for the device until `idle` is asked."""
+    """Nothing here waits for the device."""
 
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
@@ -74,14 +74,17 @@ class Effects:
         self._cells.append(np.stack([cells["run"], cells["place"], when + after_the_prompt, cells["direct"]]))
         self._flags.append(torch.stack([wrote, departed]))
 
-    def idle(self) -> NDArray[np.bool_]:
-        """By run and place: whether there is an edit there, and it changed nothing."""
+    def flags(self) -> Bool[Tensor, "2 cell"]:
+        return torch.cat(self._flags, 1) if self._flags else torch.empty(2, 0, dtype=torch.bool)
+
+    def idle(self, flags: Bool[Tensor, "2 cell"]) -> NDArray[np.bool_]:
+        """By run and place: whether there is an edit there, and it changed nothing. `flags` are on the host."""
         edits = self._runs.edits
         idle = np.zeros((len(self._runs), edits["place"].max(initial=0) + 1), bool)
         idle[edits["run"], edits["place"]] = True
         if self._cells:
             run, place, when, direct = np.concatenate(self._cells, 1)
-            wrote, departed = torch.cat(self._flags, 1).cpu().numpy()
+            wrote, departed = flags.numpy()
             # Until a run first leaves the clean one, its nodes differ from their twins only by rounding.
             # An edit that undoes that rounding has done nothing.
             first_change, spreads = np.full(len(idle), np.iinfo(np.int64).max), departed & (direct == 0)

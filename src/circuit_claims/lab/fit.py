@@ -1,13 +1,14 @@
 """Whether a dictionary still describes a model whose weights have changed since it was trained."""
 
 from collections.abc import Iterator
+from itertools import chain
 from statistics import fmean
 from typing import TYPE_CHECKING, cast
 
 from circuit_claims.errors import Untrusted
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome, exceeds
-from circuit_claims.spec.request import Edit, Watch
+from circuit_claims.spec.request import Edit, Feature, Watch
 from circuit_claims.spec.subject import Subject
 
 if TYPE_CHECKING:
@@ -19,15 +20,19 @@ SLACK = 0.05
 _PROMPTS = 32
 
 
-def _about_features(lab: Lab) -> Iterator[Edit | Watch]:
-    return (part for m in lab.measurements for part in (*m.edits, *m.watch) if isinstance(part, Edit | Watch))
+def _features_used(lab: Lab) -> Iterator[Feature]:
+    measured = (part for m in lab.measurements for part in (*m.edits, *m.watch))
+    for part in chain(measured, *(grid.edits for grid in lab.grids)):
+        yield from part.features if isinstance(part, Edit | Watch) else ()
+    for grid in lab.grids:
+        yield from chain.from_iterable(grid.groups() if grid.features else ())
 
 
 def _errors(lab: Lab) -> dict[str, float]:
     """On the study's prompts and the supernodes' layers; where there are none, on those measured so far."""
-    prompts = lab.study.prompts or tuple(dict.fromkeys(m.prompt for m in lab.measurements))[:_PROMPTS]
-    parts = _about_features(lab)
-    layers = lab.subject.layers or sorted({layer for part in parts for layer, _ in part.features})
+    measured = chain((m.prompt for m in lab.measurements), *(grid.prompts for grid in lab.grids))
+    prompts = lab.study.prompts or tuple(dict.fromkeys(measured))[:_PROMPTS]
+    layers = lab.subject.layers or sorted({layer for layer, _ in _features_used(lab)})
 
     def error(subject: Subject) -> float:
         key, notes = (
@@ -53,7 +58,7 @@ def fits(lab: Lab) -> Outcome:
 
 def require_fit(lab: Lab) -> None:
     """On weights that the dictionary no longer fits, neither a pass nor a failure is about the circuit."""
-    used_features = any(part.features for part in _about_features(lab))
+    used_features = any(_features_used(lab))
     if lab.subject.base and lab.subject.transcoders and used_features and not (outcome := fits(lab)):
         raise Untrusted(
             f"the dictionary no longer fits these weights ({outcome.observed}), which is not a lost circuit. "

@@ -6,19 +6,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Unsupported
-from circuit_claims.files import SUITE, explained
+from circuit_claims.files import SUITE, explained, sha256
 from circuit_claims.lab import drift
 from circuit_claims.lab.engines import Engines
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.published import Published
 from circuit_claims.lab.replay import Replay
 from circuit_claims.lab.result import TOP, Result
+from circuit_claims.spec.grid import Grid
 from circuit_claims.spec.options import Options
 from circuit_claims.spec.request import (
     AnyEdit,
     Attention,
     Feature,
+    Head,
     Measurement,
+    Position,
     Request,
     Watch,
     default_attention,
@@ -29,6 +32,7 @@ from circuit_claims.spec.subject import Subject
 if TYPE_CHECKING:
     from circuit_claims.engine.base import Engine
     from circuit_claims.engine.fast import FastEngine
+    from circuit_claims.lab.sweep import Sweep
 
 T = TypeVar("T")
 _ABSENT = "the source has no such measurement"
@@ -82,8 +86,12 @@ class Lab:
         """The source's part of the provenance."""
         self.asked: list[Result] = []
         """What `run` and `measure` have returned since the current test began."""
+        self.swept: list[Sweep] = []
+        """And what `sweep` has."""
+        self.grids: list[Grid] = []
+        """Of every sweep."""
         self._logged: set[int] = set()
-        self._memo: dict[Hashable, object] = {}
+        self._memo: dict[Hashable, list[object]] = {}
         self._failure: ClaimsError | None = None
 
     def run(
@@ -129,6 +137,67 @@ class Lab:
             raise Unavailable(_ABSENT)
         self.asked += results
         return results
+
+    def sweep(
+        self,
+        prompts: Sequence[str],
+        *edits: AnyEdit,
+        features: Sequence[Feature | Sequence[Feature]] = (),
+        heads: Sequence[Head | Sequence[Head]] = (),
+        resid: Sequence[int] = (),
+        mlp: Sequence[int] = (),
+        positions: Sequence[Position | slice] = (-1,),
+        scales: Sequence[float] | None = None,
+        values: Sequence[float] = (),
+        donors: Sequence[str | Sequence[str]] = (),
+        donor_position: Position | slice | None = None,
+        direct: bool = False,
+        answers: Sequence[str] | Sequence[Sequence[str]] = (),
+        attention: Attention | None = None,
+    ) -> "Sweep":
+        """A run for each prompt, site, position and scale, with the results as arrays.
+
+        The sites are `features`, `heads`, `resid` or `mlp`. The scale is by default 1 with donors, and else 0.
+        `edits` are made in every run. `donors` has an entry for each prompt, and `answers` may have.
+        """
+        from circuit_claims.lab.sweep import Sweep  # numpy is slow to import
+
+        if isinstance(prompts, str) or isinstance(answers, str):
+            raise ClaimsError("sweep: `prompts` and `answers`: write a list, in square brackets")
+        if scales is None:
+            scales = () if len(values) else (1,) if len(donors) else (0,)
+        fields = {
+            "prompts": prompts,
+            "edits": edits,
+            "features": features,
+            "heads": heads,
+            "resid": resid,
+            "mlp": mlp,
+            "positions": positions,
+            "scales": scales,
+            "values": values,
+            "donors": donors,
+            "donor_position": donor_position,
+            "direct": direct,
+            "answers": [answers] * len(prompts) if all(isinstance(a, str) for a in answers) else answers,
+            "attention": attention or (default_attention({"edits": edits}) if len(features) else "free"),
+        }
+        with explained("sweep"):
+            grid = Grid.model_validate(fields)
+        name = f"sweep {sha256(grid.model_dump_json(exclude_defaults=True))[:16]}"
+        self.swept.append(Sweep(grid, self.derive(name, lambda: self._sweep(grid))))
+        self.grids.append(grid)
+        return self.swept[-1]
+
+    def _sweep(self, grid: Grid) -> dict[str, Any]:
+        from circuit_claims.engine.sweeping import Sweeper
+        from circuit_claims.lab.sweep import stored
+
+        sweeper, engine = Sweeper(self._opened(), grid), self.fast_engine()
+        swept = sweeper.run(engine)
+        asked = zip(grid.prompts, grid.answers, strict=True)
+        engine.describe(self.setup, [Request(prompt=prompt, answers=answers) for prompt, answers in asked])
+        return stored(grid, swept, engine.vocabulary)
 
     def tokens(self, prompt: str) -> list[TokenAt]:
         """The prompt as the model reads it, with any BOS."""
@@ -183,13 +252,14 @@ class Lab:
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Remembers a result, or a failure, for the rest of the run."""
-        if key not in self._memo:
+        slot = self._memo.setdefault(key, [])  # a key may be thousands of requests: it is hashed only once
+        if not slot:
             try:
                 with self.engines.visibly():
-                    self._memo[key] = compute()
+                    slot.append(compute())
             except (ClaimsError, NotTested) as failure:
-                self._memo[key] = type(failure)(*failure.args)  # without the frames, which hold tensors
-        if isinstance(kept := self._memo[key], Exception):
+                slot.append(type(failure)(*failure.args))  # without the frames, which hold tensors
+        if isinstance(kept := slot[0], Exception):
             raise type(kept)(*kept.args)
         return cast(T, kept)
 
@@ -221,7 +291,8 @@ class Lab:
     ) -> "Engine":
         """Loaded, once the requests in `check` prove valid. A subject that fails to load is not tried again."""
         engine = self._opened(kind, subject)
-        engine.check(check)
+        if not engine.is_loaded:  # measuring checks them again
+            engine.check(check)
         self._loading(engine.load)
         return engine
 

@@ -52,8 +52,11 @@ class Attempt:
             edited = [
                 result for result in results if result.measurement.edits and "implied" not in outcome.marks
             ]
-            self.idle_edit = any(result.measurement.idle_edits for result in edited)
-            if outcome.holds and edited and all(result.no_edit for result in edited):
+            sweeps = [] if outcome.evidence or "implied" in outcome.marks else lab.swept
+            idle = [bool(result.measurement.idle_edits) for result in edited]
+            self.idle_edit = any(idle) or any(sweep.idle_edits.any() for sweep in sweeps)
+            no_edit = [result.no_edit for result in edited] + [sweep.idle_edits.all() for sweep in sweeps]
+            if outcome.holds and no_edit and all(no_edit):
                 raise NotTested(
                     "no edit was made, since what it scales is zero or what it sets has that value already: "
                     "is a donor missing, or the position 0?"

@@ -103,6 +103,7 @@ class Runner:
             return (yield)
         self._attempt = Attempt()
         self.lab(planned.job).asked.clear()
+        self.lab(planned.job).swept.clear()
         if (yield from self._phase(item)):
             pytest.skip("its report is rewritten")
 

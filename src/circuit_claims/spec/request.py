@@ -193,9 +193,12 @@ def _answer(answer: str) -> str:
     return answer
 
 
+Answer = Annotated[str, AfterValidator(_answer)]
+
+
 class Request(Setting):
     attention: Attention = Field(default_factory=default_attention)
-    answers: tuple[Annotated[str, AfterValidator(_answer)], ...] = ()
+    answers: tuple[Answer, ...] = ()
     """Each is scored whole, with and without a leading space. One that has the space is scored only so."""
     top: int = Field(5, ge=1, le=1000)
 
@@ -223,7 +226,9 @@ class Request(Setting):
         return watches
 
     def answered(self, **results: Any) -> "Measurement":
-        return Measurement(**{name: getattr(self, name) for name in Setting.model_fields}, **results)
+        setting = vars(self).copy()
+        del setting["answers"], setting["top"]
+        return Measurement(**setting, **results)
 
 
 class Token(Frozen):

@@ -1,0 +1,166 @@
+"""Many edits at once. Everything runs on CUDA if it is there, and else on the CPU with fewer edits."""
+
+import cProfile
+import gc
+import pstats
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import circuit_claims
+from benchmarks.conftest import seconds
+from benchmarks.swaps import Swaps
+from circuit_claims.lab.drift import TOLERANCES
+from tests.kit import gemma
+
+CUDA = torch.cuda.is_available()
+H100_TOKENS = 56000
+"""About the batch that an H100 gets at Gemma's size."""
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    return Swaps(tmp_path_factory.mktemp("full"), "bfloat16")
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    """Gemma's depth at width 16, on the CPU, so that little but the host's work counts."""
+    return Swaps(tmp_path_factory.mktemp("narrow"), "float32", "cpu", **gemma.SMALL)
+
+
+@pytest.mark.parametrize("position", [-1, 2])
+@pytest.mark.parametrize("size", ["full_size", "narrow"])
+def test_a_sweep_against_forward_hooks(request, timed, report, size, position):
+    swaps = request.getfixturevalue(size)
+    edits = 240 if size == "full_size" and not CUDA else 240_000 if position == -1 else 60_000
+    ours, _ = timed(lambda: swaps.sweep(swaps.scales(edits), position), rounds=3)
+    scales = swaps.scales(max(edits // 20, 24))
+    free, expected = swaps.sweep(scales, position, "free").logprobs.ravel(), swaps.rival(scales, position)
+    theirs = seconds(lambda: swaps.rival(scales, position), rounds=1)
+    gap, tolerance = np.abs(free - expected), TOLERANCES[swaps.lab.subject.dtype].logprob
+    assert gap.max() < tolerance
+    assert gap.mean() < np.abs(free - np.roll(expected, len(scales) // 2)).mean() / 2  # the scales matter
+    report(edits_a_second=edits / ours, hooks_edits_a_second=len(expected) / theirs, largest_gap=gap.max())
+
+
+@pytest.mark.parametrize("size", ["full_size", "narrow"])
+def test_requests_that_are_already_built(request, timed, report, monkeypatch, size):
+    swaps = request.getfixturevalue(size)
+    edits = 240 if size == "full_size" and not CUDA else 20_004
+    batches = [swaps.requests(swaps.scales(edits)) for _ in range(8)]
+    ours, results = timed(lambda: swaps.lab.measure(batches.pop()), rounds=3)
+    assert len(results) == edits
+    monkeypatch.setattr(gc, "disable", lambda: None)
+    collecting = seconds(lambda: swaps.lab.measure(batches.pop()), rounds=3)
+    report(edits_a_second=edits / ours, with_the_garbage_collector=edits / collecting)
+
+
+def calls(work):
+    with cProfile.Profile() as profile:
+        work()
+    return pstats.Stats(profile).total_calls
+
+
+def test_python_calls_for_each_further_edit(narrow, benchmark, report, monkeypatch):
+    monkeypatch.setattr(narrow.engine, "batch_tokens", H100_TOKENS)
+    benchmark.pedantic(lambda: narrow.sweep(narrow.scales(12)))
+    sweeps = [calls(partial(narrow.sweep, narrow.scales(n))) for n in (1200, 13200)]
+    measures = [calls(partial(narrow.lab.measure, narrow.requests(narrow.scales(n)))) for n in (1200, 13200)]
+    report(sweep=(sweeps[1] - sweeps[0]) / 12000, measure=(measures[1] - measures[0]) / 12000)
+
+
+class Operators(TorchDispatchMode):
+    """Counts those that compute something, and apart from them those that only make a view."""
+
+    computing = views = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.views += operator.is_view
+        self.computing += not operator.is_view
+        return operator(*args, **kwargs or {})
+
+
+def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
+    """Without a GPU, the narrow model is given a GPU's sizes of batch."""
+    swaps = request.getfixturevalue("full_size" if CUDA else "narrow")
+    if not CUDA:
+        from circuit_claims.engine import attention, batch
+
+        monkeypatch.setattr(swaps.engine, "batch_tokens", H100_TOKENS)
+        monkeypatch.setattr(attention, "_CPU_SCORES", attention._GPU_SCORES)
+        monkeypatch.setattr(batch, "_CPU_LOGIT_ROWS", batch._GPU_LOGIT_ROWS)
+    benchmark.pedantic(lambda: swaps.sweep(swaps.scales(12)))
+    with Operators() as counted:
+        swaps.sweep(swaps.scales(20_004))
+    report(operators=counted.computing, further_views=counted.views)
+
+
+MILLION = """
+import resource, sys
+from pathlib import Path
+from benchmarks.swaps import Swaps
+from tests.kit import gemma
+
+swaps = Swaps(Path(sys.argv[1]), "float32", "cpu", **gemma.SMALL)
+for edits in (12, 1_000_008):
+    assert swaps.sweep(swaps.scales(edits)).top.size == edits
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+"""
+
+
+def test_the_memory_of_a_million_edits(timed, report, tmp_path):
+    command = [sys.executable, "-c", MILLION, tmp_path]
+    _, printed = timed(lambda: subprocess.check_output(command), rounds=1, warmup=0)
+    loaded, peak = map(int, printed.split())
+    report(gigabytes_above_the_model=(peak - loaded) / 1e9)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    lens = pytest.importorskip("transformer_lens")
+    lab = circuit_claims.load("openai-community/gpt2", device="cpu")
+    model = lens.HookedTransformer.from_pretrained_no_processing(
+        "gpt2", device="cpu", tokenizer=lab.engine().vocabulary.tokenizer
+    )
+    return lab, model.requires_grad_(False)
+
+
+@pytest.mark.parametrize("position", [-1, slice(None)], ids=["last", "all"])
+def test_patching_each_of_gpt2s_heads(gpt2, timed, report, position):
+    import pandas as pd
+    from transformer_lens import patching
+
+    lab, model = gpt2
+    prompt, donor = (
+        f"When John and Mary went to the store, {name} gave a drink to" for name in ("John", "Mary")
+    )
+    heads = [(layer, head) for layer in range(12) for head in range(12)]
+    conditions = iter(range(9))
+
+    def sweep():
+        unseen = [" Mary", " John", f" {next(conditions)}"]  # so that the lab does not remember it
+        return lab.sweep([prompt], heads=heads, positions=[position], donors=[donor], answers=unseen)
+
+    def theirs():
+        tokens, donated = (
+            torch.tensor([[token.id for token in lab.tokens(each)]]) for each in (prompt, donor)
+        )
+        mary, john = (lab.tokens(name)[-1].id for name in (" Mary", " John"))
+        shared = model, tokens, model.run_with_cache(donated)[1], lambda x: x[0, -1, mary] - x[0, -1, john]
+        if position != -1:
+            return patching.get_act_patch_attn_head_out_all_pos(*shared)
+        rows = pd.DataFrame([(layer, -1, head) for layer, head in heads], columns=["layer", "pos", "head"])
+        setter = patching.layer_pos_head_vector_patch_setter
+        return patching.generic_activation_patch(*shared, setter, "z", index_df=rows)
+
+    ours, swept = timed(sweep, rounds=3)
+    results = []
+    rival = seconds(lambda: results.append(theirs()), rounds=1)
+    assert np.abs(swept.logit_difference().ravel() - results[0].ravel().numpy()).max() < 1e-3
+    report(seconds=ours, times_transformer_lens=rival / ours)
