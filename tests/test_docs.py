@@ -48,9 +48,12 @@ def test_the_commands_for_a_record(cli):
 
 def test_the_python_examples(options, capsys):
     Path("planted.toml").rename("mine.toml")
-    tests, notebook = blocks("your-own.md", "python")
-    exec(notebook, {})
-    assert capsys.readouterr().out.startswith("USD")
+    [tests], notebook = blocks("your-own.md", "python"), {}
+    exec("\n".join(blocks("python.md", "python")), notebook)
+    negated, patched, *_ = capsys.readouterr().out.splitlines()
+    assert (negated.split()[0], patched.split()[0]) == ("USD", "GBP")
+    swapped = notebook["sweep"].logit_difference()[..., 0] > 0
+    assert swapped.tolist() == [[[True, False], [False, True], [False, True]]] * 2
     Path("test_mine.py").write_text(tests)
     subprocess.run([sys.executable, "-m", "pytest", "--claims-out=out"], capture_output=True, check=False)
     verdicts = {claim.id: claim.verdict for claim in read_record(Path("out")).runs[0].claims}

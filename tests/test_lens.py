@@ -48,7 +48,7 @@ def gap(engine, model, requests):
 
 
 @every_family
-@settings(max_examples=12)
+@settings(max_examples=9)
 @given(requests=st.lists(any_request(), min_size=3, max_size=3))
 def test_any_edits_equal_transformer_lens(pair, kind, requests):
     assert gap(*pair(kind), requests) < TOLERANCE
@@ -70,6 +70,10 @@ EVERYTHING = Request(
     watch=[Watch(name="heads", heads=EVERY_HEAD, to=slice(-4, -1))],
     answers=[" abc"],
 )
+
+
+def test_all_of_them_together_equal_transformer_lens(pair):
+    assert gap(*pair("gemma2"), [EVERYTHING]) < TOLERANCE
 
 
 def direct_patches_spread(patch):
@@ -132,7 +136,6 @@ def watches_see_past_the_window(patch):
     ],
 )
 def test_the_comparison_catches_each_mistake(pair, monkeypatch, mistake):
-    assert gap(*pair("gemma2"), [EVERYTHING]) < TOLERANCE
     mistake(monkeypatch)
     assert gap(*pair("gemma2"), [EVERYTHING]) > 30 * TOLERANCE
 

@@ -184,18 +184,27 @@ def test_patched(lab, check):
     watch = Watch(name="look", heads=[(2, 1)], to="one")
     result = lab.run("one two", *edits, answers=[" a", " b"], watch=[watch])
     check(exceeds(result.attention("look")[0] + abs(result.logit_difference(" a", " b")), 0, "it is positive"))
+
+@pytest.mark.claim("swept", subject="tiny.toml")
+@pytest.mark.parametrize("scales", [[0], [0, 1], [1]], ids=["zero", "both", "one"])
+def test_swept(lab, check, scales):
+    """A sweep, in which a scale of one changes nothing."""
+    sweep = lab.sweep(["one two"], mlp=range(4), scales=scales, answers=[" a", " b"])
+    check(exceeds(0, sweep.logprobs.min(), "it is negative"))
 '''
 
 
-def test_every_kind_of_edit_is_recorded_and_replays(folder, run_pytest):
+def test_every_kind_of_edit_and_a_sweep_are_recorded_and_replay(folder, run_pytest):
     Path("tiny.toml").write_text(f'model = "{folder.as_posix()}"')
     Path("test_mine.py").write_text(CLAIM)
-    measured = run_pytest().record.runs[0]
+    done = run_pytest()
+    cases = {id: (case.holds, case.marks) for id, case in done.cases("swept").items()}
+    assert cases == {"zero": (True, []), "both": (True, ["no-edit"]), "one": (None, ["no-edit"])}
     Path("out").rename("first")
     Path("tiny.toml").write_text('model = "./gone"')
     [replayed] = run_pytest("--claims-subject=first").record.runs
     assert (replayed.replayed, replayed.claims[0].verdict) == (True, "holds")
-    assert replayed.claims == measured.claims
+    assert replayed.claims == done.record.runs[0].claims
 
 
 def test_a_logit_difference_is_the_log_of_a_ratio(lab):

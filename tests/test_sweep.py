@@ -3,7 +3,6 @@
 import json
 import math
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ import circuit_claims
 from circuit_claims import ClaimsError, Edit, Patch, Request, Steer
 from circuit_claims.engine import sweeping
 from circuit_claims.lab.sweep import Sweep
-from tests.kit import tiny
 
 PROMPTS = ["one two", "one six", "a ten"]
 DONORS = ["one ten", ["two one", "six one"], "b two"]
@@ -123,28 +121,3 @@ def test_a_damaged_sweep_does_not_open(lab):
         Sweep(grid, stored | {"lead": ""})
     with pytest.raises(ClaimsError, match="was altered"):
         Sweep(grid, stored | {"logprobs": stored["lead"]})
-
-
-CLAIM = '''
-import pytest
-from circuit_claims import exceeds
-
-@pytest.mark.claim("swept", subject="tiny.toml")
-@pytest.mark.parametrize("scales", [[0], [0, 1], [1]], ids=["zero", "both", "one"])
-def test_swept(lab, check, scales):
-    """Some answer is less than certain."""
-    sweep = lab.sweep(["one two"], mlp=range(4), scales=scales, answers=[" a", " b"])
-    check(exceeds(0, sweep.logprobs.min(), "it is negative"))
-'''
-
-
-def test_a_sweep_is_recorded_and_replays_and_one_that_changes_nothing_shows_nothing(run_pytest):
-    tiny.save_model(Path("model"), "gpt2")
-    Path("tiny.toml").write_text('model = "./model"')
-    Path("test_mine.py").write_text(CLAIM)
-    done = run_pytest()
-    cases = {id: (case.holds, case.marks) for id, case in done.cases("swept").items()}
-    assert cases == {"zero": (True, []), "both": (True, ["no-edit"]), "one": (None, ["no-edit"])}
-    Path("out").rename("first")
-    Path("model").rename("gone")
-    assert run_pytest("--claims-subject=first").record.runs[0].claims == done.record.runs[0].claims
