@@ -1,11 +1,13 @@
 """A Llama whose country circuit is known by construction, and variants in which one part of it is broken.
 
-Layer 0's attention copies a city's country to the final colon. Layer 1's MLP has one neuron a country, which
-writes that country's ticker. Its transcoder splits each neuron in two features, among idle ones.
+Head 2 of layer 0 copies a city's country to the final colon. The other heads read the city too, and write nothing
+that matters. Layer 1's MLP has one neuron a country, which writes that country's ticker. Its transcoder splits each
+neuron in two features, among idle ones.
 """
 
 import shutil
 from dataclasses import dataclass
+from typing import Literal
 
 import tomlkit
 import torch
@@ -29,9 +31,13 @@ WORDS = [
     "Lahore",
     "GMT",
 ]
-WIDTH, FEATURES = 32, 16
+NAMES = {"India": "India", "United Kingdom": "England"}
+WIDTH, FEATURES, HEADS = 32, 16, 4
+CARRIER = 2
 # Dimensions of the residual stream. The constant is so large that every norm divides by nearly the same.
 CONSTANT, COLON, ANSWERED, CITY, COUNTRY, TICKER, SPARE = 0, 1, 2, 3, 6, 9, 12
+# Among the spare ones: a second question, a mark on one city, and a second copy of the country.
+EQUALS, MARK, COPY = 27, 28, 29
 SIZE = 100.0
 UNIT = WIDTH**0.5 / SIZE
 
@@ -54,6 +60,8 @@ STUDY = {
     "outsiders": {"Russia": {"answer": "RUB", "discovery": CITIES["Russia"]}},
 }
 STUDY["groups"]["India"]["neighbours"] = ["Lahore"]
+ATTRIBUTES = {"name": {"template": "in {city}=", "answers": {group: [name] for group, name in NAMES.items()}}}
+"""For a model that is built with `names`."""
 SUPERNODES = {"India": [[1, 0], [1, 1]], "United Kingdom": [[1, 2], [1, 3]]}
 
 
@@ -74,11 +82,61 @@ class Flaws:
     spills: bool = False  # India's features raise RUB more than INR
     noisy_mlp: bool = False  # on India's cities, the MLP also writes much that nothing reads
     outsider_writes_uk: bool = False
+    late_city: str | None = None  # an Indian city whose country a head of layer 1 carries
+    two_steps: bool = False  # a head of layer 1 carries half of every city's country
+    rival_heads: bool = False  # two more heads carry the country, and cancel each other
+    bypassed: bool = False  # the features read the country from a head that the answer does not need
+    names: Literal["carrier", "other head", "faint carrier"] | None = None  # the head that answers `=`
+
+
+def _attend(w, layer, head, asker, carried):
+    """Makes a head look from the token marked `asker` at the city, and add its marks to other dimensions.
+
+    `carried` lists a mark, the dimension that it goes to, and the factor.
+    """
+    q, k, v, o = (w[f"layers.{layer}.self_attn.{name}_proj"] for name in "qkvo")
+    start = head * WIDTH
+    slow = start + WIDTH // 2 - 1  # a dimension that the rotary embedding all but leaves alone
+    q[slow, asker] = 12
+    for mark, target, factor in carried:
+        k[slow, mark] = 12
+        v[start + mark, mark], o[target, start + mark] = 1, factor
+
+
+def _countries(target, factor=1):
+    return [(CITY + i, target + i, factor) for i in range(len(CITIES))]
+
+
+def _heads(w, flaws):
+    for head in range(HEADS):
+        _attend(w, 0, head, COLON, _countries(COUNTRY) if head == CARRIER else _countries(SPARE, 0.001))
+    if flaws.two_steps:
+        _attend(w, 0, CARRIER, COLON, _countries(COUNTRY, 0.5))
+        _attend(w, 1, 0, COLON, _countries(COUNTRY, 0.5))
+    if flaws.late_city:
+        _attend(w, 1, 0, COLON, [(MARK, COUNTRY, 1.5)])
+    if flaws.rival_heads:
+        _attend(w, 0, 0, COLON, _countries(COUNTRY, 0.9))
+        _attend(w, 0, 1, COLON, _countries(COUNTRY, -0.9))
+    if flaws.bypassed:
+        _attend(w, 0, 0, COLON, _countries(COPY))
+    if flaws.names:
+        head = 3 if flaws.names == "other head" else CARRIER
+        # A faint carrier spreads its attention on `=`. What it writes on a colon is strong enough to give a ticker.
+        _attend(w, 0, head, COLON if flaws.names == "faint carrier" else EQUALS, _countries(COPY))
+
+
+def _answer_with_names(w, vocab, flaws):
+    w["embed_tokens"][vocab["="], EQUALS] = 1
+    for i, name in enumerate(NAMES.values()):
+        w["embed_tokens"][vocab[name], ANSWERED] = 1
+        w["lm_head"][vocab[name], EQUALS] = 4 if flaws.names == "faint carrier" else 15
+        w["lm_head"][vocab[name], COPY + i] = 4
 
 
 def _model(folder, flaws, of_features):
-    vocab = tiny.save_tokenizer(folder, WORDS)
-    shape = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 1}
+    vocab = tiny.save_tokenizer(folder, [*WORDS, *NAMES.values()] if flaws.names else WORDS)
+    shape = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": HEADS, "head_dim": WIDTH}
     shape["intermediate_size"] = FEATURES if of_features else 8
     config = transformers.LlamaConfig(**shape, vocab_size=len(vocab), rope_theta=1e12, eos_token_id=1)
     model = transformers.LlamaForCausalLM(config)
@@ -90,13 +148,14 @@ def _model(folder, flaws, of_features):
     embed[vocab[":"], COLON] = 1
     for ticker in [*TICKERS.values(), "USD", "GMT", *FILLERS]:
         embed[vocab[ticker], ANSWERED] = 1
-    slow = WIDTH // 2 - 1  # a dimension that the rotary embedding all but leaves alone
-    w["layers.0.self_attn.q_proj"][slow, COLON] = 12
+    _heads(w, flaws)
+    if flaws.names:
+        _answer_with_names(w, vocab, flaws)
+    if flaws.late_city:
+        embed[vocab[flaws.late_city], MARK] = 1
     for i, (country, cities) in enumerate(CITIES.items()):
         for city in cities + ["Lahore"] * (flaws.lahore_is_indian and i == 0):
-            embed[vocab[city], CITY + i] = city != flaws.forgets
-        w["layers.0.self_attn.k_proj"][slow, CITY + i] = 12
-        w["layers.0.self_attn.v_proj"][i, CITY + i] = w["layers.0.self_attn.o_proj"][COUNTRY + i, i] = 1
+            embed[vocab[city], CITY + i] = city not in (flaws.forgets, flaws.late_city)
         w["layers.1.mlp.gate_proj"][i, COLON] = 20
         w["layers.1.mlp.up_proj"][i, COUNTRY + i] = 1 / 20
         w["layers.1.mlp.down_proj"][TICKER + i, i] = 1
@@ -121,7 +180,7 @@ def _features(flaws):
     torch.manual_seed(0)
     W_enc, W_dec = torch.zeros(FEATURES, WIDTH), torch.zeros(FEATURES, WIDTH)
     for i in range(6):
-        W_enc[i, COUNTRY + i // 2] = 1
+        W_enc[i, (COPY if flaws.bypassed else COUNTRY) + i // 2] = 1
         W_dec[i, TICKER + i // 2] = 0 if flaws.inert else 0.5
     W_enc[6:, COLON] = 0.4  # always active, and of no consequence
     W_dec[6:, SPARE:] = torch.randn(FEATURES - 6, WIDTH - SPARE) * 0.25
