@@ -55,10 +55,12 @@ def zero_swap(lab: Lab, case: MemberAndGroup) -> Trial:
 
 
 def figures(run: Run) -> "Iterator[Drawing | Table]":
-    from circuit_claims.swap.figures import controls, post
+    from circuit_claims.swap.figures import circuit, controls, post
 
-    yield from post.figures(run, SwapStudy.model_validate(run.resolved_study))
+    study = SwapStudy.model_validate(run.resolved_study)
+    yield from post.figures(run, study)
     yield from controls.figures(run)
+    yield from circuit.figures(run, study)
 
 
 FINDING = Finding(
