@@ -1,5 +1,6 @@
 """The circuit's claims find the planted head, and each is refuted where its part of the circuit is different."""
 
+from collections import ChainMap
 from pathlib import Path
 
 import pytest
@@ -54,13 +55,9 @@ def test_the_planted_circuit_is_found_and_measured(circuit, kind):
         *("London", "Manchester", "Coventry"),
     }
     assert not [case.marks for id in CLAIMS for case in done.cases(id).values() if case.marks]
-    found = {
-        key: value
-        for id in CLAIMS
-        for key, value in done.cases(id).get(DELHI, done.cases(id).get("name")).details.items()
-    }
+    details = [case.details for id in CLAIMS for case in done.cases(id).values() if case.member == "Delhi"]
+    found = dict(ChainMap(*details))
     assert (found["leaves"], found["arrives"], found["heads"]) == (0, 1, [f"0.{planted.CARRIER}"])
-    assert (found["swapped"], found["tested"], found["reached"]) == (6, 6, 0)
     # A ticker's logit takes 12 from the features and 9 from around them.
     expected = {"effect": 1, "random_effect": 0, "own": 1, "other": 1, "through": 12 / 21}
     assert {key: found[key] for key in expected} == pytest.approx(expected, abs=0.01)
@@ -73,8 +70,8 @@ def test_the_planted_circuit_is_found_and_measured(circuit, kind):
         ("handover", {"two_steps": True}, 6),
         ("heads-swap", {"late_city": "Delhi"}, 1),
         ("heads-beat-random", {"rival_heads": True, "names": None}, 6),
-        ("heads-move-attributes", {"names": "other head"}, 1),
-        ("heads-carry-the-group", {"names": "other head"}, 1),
+        ("heads-move-attributes", {"names": "other head"}, 6),
+        ("heads-carry-the-group", {"names": "other head"}, 6),
         ("features-follow-heads", {"bypassed": True, "names": None}, 6),
         ("features-mediate", {"bypassed": True, "names": None}, 6),
         ("features-mediate", {"weak_injection": True}, 6),
@@ -89,7 +86,7 @@ def test_each_claim_is_refuted_on_another_circuit(circuit, claim, flaws, refuted
 def test_heads_that_move_an_attribute_need_not_carry_the_group(circuit):
     done = circuit("-k", "attributes or itself", names="faint carrier")
     assert [done.verdicts()[id] for id in WITHOUT_FEATURES[3:]] == ["holds", "refuted"]
-    assert "predicts 'GBP'" in done.cases("heads-carry-the-group")["name"].observed
+    assert "predicts 'GBP'" in done.cases("heads-carry-the-group")[f"name-{DELHI}"].observed
 
 
 def test_as_many_heads_are_taken_as_are_needed(circuit):

@@ -5,7 +5,7 @@ Layers and heads are chosen on discovery members, and every case is a member tha
 
 import pytest
 
-from circuit_claims.swap.circuit import features, heads, stream
+from circuit_claims.swap.circuit import attributes, features, heads, stream
 from circuit_claims.swap.circuit.question import unseen
 
 pytestmark = pytest.mark.claim(finding="swap", origin="control", needs=lambda job: job.study.is_small)
@@ -33,16 +33,16 @@ def test_random_heads_do_not(lab, case, check):
     check(heads.beat_random(lab, case))
 
 
-@pytest.mark.claim("heads-move-attributes", each=lambda study: study.attributes, features=False)
+@pytest.mark.claim("heads-move-attributes", each=attributes.cases, features=False)
 def test_the_same_heads_move_other_attributes(lab, case, check):
     """The same heads swap the answer to another question about the group."""
-    check(heads.move_attribute(lab, case, asked_alike=True))
+    check(attributes.swap(lab, case, donors_asked_alike=True))
 
 
-@pytest.mark.claim("heads-carry-the-group", each=lambda study: study.attributes, features=False)
+@pytest.mark.claim("heads-carry-the-group", each=attributes.cases, features=False)
 def test_the_heads_carry_the_group_itself(lab, case, check):
-    """They do so even when the donors are asked the study's own question, so they carry more than its answer."""
-    check(heads.move_attribute(lab, case, asked_alike=False))
+    """The heads swap that answer even when the donors are asked the study's own question."""
+    check(attributes.swap(lab, case, donors_asked_alike=False))
 
 
 @pytest.mark.claim("features-follow-heads", each=unseen, needs=has_supernodes)

@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from circuit_claims.errors import NotTested, Untrusted
 from circuit_claims.lab.lab import Lab
-from circuit_claims.lab.outcome import Outcome, every
+from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.charts import Heatmap
 from circuit_claims.spec.options import SEED
@@ -15,7 +15,6 @@ from circuit_claims.spec.request import Head, Patch
 from circuit_claims.swap.cases import MemberAndGroup
 from circuit_claims.swap.circuit.question import Conditions, Question, question
 from circuit_claims.swap.circuit.stream import stream_map
-from circuit_claims.swap.experiment import label
 from circuit_claims.swap.rules import already_gives, becomes
 
 SEARCHED_LAYERS = 6
@@ -86,8 +85,9 @@ def swap(lab: Lab, pair: MemberAndGroup) -> Outcome:
     [target] = asked.answers[pair.other]
     outcome = becomes(asked.clean(pair.member), result, target)
     outcome = outcome.marked(confounded=patched(lab, pair, "zeroed").prediction == target)
-    effect = round(asked.effect(pair, result), 4) if asked.tells_apart(pair) else None
-    return outcome.showing(_heatmap(asked, choice), heads=choice.names, effect=effect)
+    return outcome.showing(
+        _heatmap(asked, choice), heads=choice.names, effect=asked.shown_effect(pair, result)
+    )
 
 
 def require_swapping(lab: Lab) -> None:
@@ -136,35 +136,6 @@ def beat_random(lab: Lab, pair: MemberAndGroup) -> Outcome:
         observed=f"an effect of {effect:z.0%}, against at most {max(effects):z.0%}; {reached} draws gave {target}",
         evidence=(real.measurement,),
     ).showing(reached=reached, random_effect=round(fmean(effects), 4))
-
-
-def move_attribute(lab: Lab, name: str, *, asked_alike: bool) -> Outcome:
-    """Patches the chosen heads under another question. The donors are asked that one too, or else the study's own."""
-    heads, asked = chosen(lab).heads, question(lab, name)
-    source = asked if asked_alike else question(lab)
-    for group in asked.study.groups:  # a model that cannot answer a question cannot be steered on it
-        asked.donors(group)
-        source.donors(group)
-    find = asked.measure(
-        label("heads", "alike" if asked_alike else "across"),
-        asked.unseen,
-        lambda pair: {"patched": [patch(source, heads, pair.other)]},
-    )
-    results = {
-        pair: find(pair, "patched")
-        for pair in asked.unseen
-        if not already_gives(asked.clean(pair.member), *asked.answers[pair.other])
-    }
-    outcomes = [results[p].predicts(*asked.answers[p.other]) if p in results else None for p in asked.unseen]
-    outcome = every(
-        outcomes, ["-".join(pair) for pair in asked.unseen], f"every patch gives the donors' {name}"
-    )
-    effects = [asked.effect(pair, result) for pair, result in results.items() if asked.tells_apart(pair)]
-    return replace(outcome, evidence=tuple(result.measurement for result in results.values())).showing(
-        swapped=sum(map(bool, outcomes)),
-        tested=len(results),
-        effect=round(fmean(effects), 4) if effects else None,
-    )
 
 
 def _heatmap(asked: Question, choice: Choice) -> Heatmap:

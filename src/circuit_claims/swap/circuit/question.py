@@ -74,10 +74,16 @@ class Question:
             for name, group in self.study.groups.items()
         }
 
+    def has_donors(self, group: str) -> bool:
+        return bool(self._answered_right[group])
+
+    def require_donors(self, group: str) -> None:
+        if not self.has_donors(group):
+            raise Untrusted(f"the model gets no discovery member of {group} right, so there is no donor")
+
     def donors(self, group: str) -> list[str]:
         """The first discovery members that the model gets right."""
-        if not self._answered_right[group]:
-            raise Untrusted(f"the model gets no discovery member of {group} right, so there is no donor")
+        self.require_donors(group)
         return self._answered_right[group][:DONORS]
 
     def donor_prompts(self, group: str) -> tuple[str, ...]:
@@ -86,7 +92,7 @@ class Question:
     @cached_property
     def unseen(self) -> list[MemberAndGroup]:
         """The cases whose other group has a donor."""
-        return [pair for pair in unseen(self.study) if self._answered_right[pair.other]]
+        return [pair for pair in unseen(self.study) if self.has_donors(pair.other)]
 
     @cached_property
     def probes(self) -> list[MemberAndGroup]:
@@ -99,7 +105,7 @@ class Question:
             for own, other in islice(turns, max(PROBES, len(groups)))
             if (member := next(waiting[own], None))
         ]
-        if not (probes := [pair for pair in probes if self.tells_apart(pair)]):
+        if not (probes := [pair for pair in probes if self._tells_apart(pair)]):
             raise Untrusted(
                 "the model does not tell the groups' discovery members apart, so there is no circuit"
             )
@@ -124,22 +130,23 @@ class Question:
         results = self._batch(name, build)
 
         def find(pair: MemberAndGroup, condition: str) -> Result:
-            self.donors(pair.other)  # says why a pair with none was left out
+            self.require_donors(pair.other)
             return results[pair.member, label(self.name, name, condition, pair.other)]
 
         return find
 
-    def tells_apart(self, pair: MemberAndGroup) -> bool:
-        return self._gap(pair) >= LEAST_GAP
-
     def effect(self, pair: MemberAndGroup, patched: Result) -> float:
         """0 if the logit difference is still the member's own, and 1 if it has become the donors'."""
-        if not self.tells_apart(pair):
+        if not self._tells_apart(pair):
             raise NotTested(
                 f"the donors favour {pair.other}'s answer by under {LEAST_GAP:g} more than {pair.member} does"
             )
         moved = self._preference(pair, patched) - self._preference(pair, self.clean(pair.member))
         return moved / self._gap(pair)
+
+    def shown_effect(self, pair: MemberAndGroup, patched: Result) -> float | None:
+        """For the record, beside a rule that does not need it."""
+        return round(self.effect(pair, patched), 4) if self._tells_apart(pair) else None
 
     def mean_effects(
         self, name: str, pairs: Sequence[MemberAndGroup], conditions: Callable[[MemberAndGroup], Conditions]
@@ -150,6 +157,9 @@ class Question:
             condition: fmean(self.effect(pair, find(pair, condition)) for pair in pairs)
             for condition in conditions(pairs[0])
         }
+
+    def _tells_apart(self, pair: MemberAndGroup) -> bool:
+        return self._gap(pair) >= LEAST_GAP
 
     def _gap(self, pair: MemberAndGroup) -> float:
         on_donors = fmean(self._preference(pair, self.clean(donor)) for donor in self.donors(pair.other))

@@ -12,7 +12,11 @@ from circuit_claims.swap.study import SwapStudy
 from circuit_claims.views import drawing as d
 from circuit_claims.views.drawing import Drawing
 
-_MOST_ATTRIBUTES = 3
+_MOST_ATTRIBUTES = 4
+_ATTRIBUTE_CLAIMS = {
+    "heads-move-attributes": "Donors asked the same",
+    "heads-carry-the-group": "Donors asked the main question",
+}
 
 
 class _Box(NamedTuple):
@@ -51,6 +55,10 @@ def _mean(cases: list[Case], key: str) -> str:
     return f"{fmean(values):z.0%}" if values else "unknown"
 
 
+def _swapped(cases: list[Case]) -> str:
+    return f"{sum(bool(case.holds) for case in cases)} of {len(cases)} swap"
+
+
 def _draw_box(ax: Axes, box: _Box, title: str, text: str, colour: str) -> None:
     corner = box.x - box.width / 2, box.bottom
     ax.add_patch(
@@ -78,10 +86,7 @@ def figures(run: Run, study: SwapStudy) -> Iterator[Drawing]:
     _draw_member(ax, run, study)
     _draw_heads(ax, run, swaps)
     answers = d.label(" or ".join(group.answer for group in study.groups.values()), 36)
-    swapped = (
-        f"{sum(bool(case.holds) for case in swaps)} of {len(swaps)} swap; effect {_mean(swaps, 'effect')}"
-    )
-    _draw_box(ax, _ANSWER, answers, swapped, d.PALE_GREY)
+    _draw_box(ax, _ANSWER, answers, f"{_swapped(swaps)}; effect {_mean(swaps, 'effect')}", d.PALE_GREY)
     _draw_supernodes(ax, run)
     _draw_attributes(ax, run)
     caption = (
@@ -132,15 +137,13 @@ def _draw_supernodes(ax: Axes, run: Run) -> None:
 
 def _draw_attributes(ax: Axes, run: Run) -> None:
     lines = []
-    for id, heading in (
-        ("heads-move-attributes", "donors asked the same"),
-        ("heads-carry-the-group", "donors asked the first question"),
-    ):
-        if cases := _tested(run, id)[:_MOST_ATTRIBUTES]:
-            lines.append(f"{heading}:")
-            lines += [
-                f"  {d.label(c.id, 12)}: {c.details['swapped']} of {c.details['tested']} swap" for c in cases
-            ]
+    for id, heading in _ATTRIBUTE_CLAIMS.items():
+        by_attribute: dict[str, list[Case]] = {}
+        for case in _tested(run, id):
+            by_attribute.setdefault(str(case.details["attribute"]), []).append(case)
+        lines += [heading] if by_attribute else []
+        for name, cases in list(by_attribute.items())[:_MOST_ATTRIBUTES]:
+            lines += [f"{d.label(name, 14)}: {_swapped(cases)}"]
     if lines:
         _draw_box(ax, _ATTRIBUTES, "Other questions", "about the same members", d.PALE_GREY)
         _draw_arrow(ax, _HEADS, _ATTRIBUTES, 4.1, lines)
