@@ -12,10 +12,10 @@ from circuit_claims.swap.study import SwapStudy
 from circuit_claims.views import drawing as d
 from circuit_claims.views.drawing import Drawing
 
-_MOST_ATTRIBUTES = 4
+_MOST_ATTRIBUTES = 3
 _ATTRIBUTE_CLAIMS = {
-    "heads-move-attributes": "Donors asked the same",
-    "heads-carry-the-group": "Donors asked the main question",
+    "heads-move-attributes": "Donors asked the same:",
+    "heads-carry-the-group": "Donors asked the study's own:",
 }
 
 
@@ -56,7 +56,9 @@ def _mean(cases: list[Case], key: str) -> str:
 
 
 def _swapped(cases: list[Case]) -> str:
-    return f"{sum(bool(case.holds) for case in cases)} of {len(cases)} swap"
+    counted = f"{sum(bool(case.holds) for case in cases)} of {len(cases)} swap"
+    confounded = sum("confounded" in case.marks for case in cases)
+    return f"{counted} ({confounded} confounded)" if confounded else counted
 
 
 def _draw_box(ax: Axes, box: _Box, title: str, text: str, colour: str) -> None:
@@ -119,16 +121,16 @@ def _draw_heads(ax: Axes, run: Run, swaps: list[Case]) -> None:
 
 def _draw_supernodes(ax: Axes, run: Run) -> None:
     follow, mediate = _tested(run, "features-follow-heads"), _tested(run, "features-mediate")
-    around = [f"{_mean(mediate, 'around')} of the heads'", "effect goes", "around them"] if mediate else []
-    _draw_arrow(ax, _HEADS, _ANSWER, 2.6, around)
+    around = [f"{_mean(mediate, 'around')} of the heads'", "effect goes", "around them"]
+    _draw_arrow(ax, _HEADS, _ANSWER, 2.6, around if mediate else [])
     if not (follow or mediate):
         return
     subject = run.resolved_subject
     count, kind = sum(map(len, subject.supernodes.values())), "features" if subject.transcoders else "neurons"
     _draw_box(ax, _SUPERNODES, "The supernodes", f"{count} {kind}", d.PALE_ORANGE)
     moved = [
-        f"the own moves {_mean(follow, 'own')} of the way",
-        f"to the donors', the other {_mean(follow, 'other')}",
+        f"own: {_mean(follow, 'own')} of the way to",
+        f"the donors'; other: {_mean(follow, 'other')}",
     ]
     _draw_arrow(ax, _HEADS, _SUPERNODES, 0.3, moved if follow else [])
     through = [f"{_mean(mediate, 'through')} of the heads' effect", "goes through them"]
@@ -141,9 +143,9 @@ def _draw_attributes(ax: Axes, run: Run) -> None:
         by_attribute: dict[str, list[Case]] = {}
         for case in _tested(run, id):
             by_attribute.setdefault(str(case.details["attribute"]), []).append(case)
-        lines += [heading] if by_attribute else []
+        lines += ["", heading] if by_attribute else []
         for name, cases in list(by_attribute.items())[:_MOST_ATTRIBUTES]:
             lines += [f"{d.label(name, 14)}: {_swapped(cases)}"]
     if lines:
         _draw_box(ax, _ATTRIBUTES, "Other questions", "about the same members", d.PALE_GREY)
-        _draw_arrow(ax, _HEADS, _ATTRIBUTES, 4.1, lines)
+        _draw_arrow(ax, _HEADS, _ATTRIBUTES, 4.1, lines[1:])
