@@ -1,6 +1,9 @@
 """The mock Gemma gives the author's printed numbers through the real engine, and fails controls of ours."""
 
+from pathlib import Path
+
 import pytest
+import tomlkit
 
 import circuit_claims
 from circuit_claims import Edit, Watch
@@ -74,3 +77,17 @@ def test_the_first_run_exits_0_with_the_authors_verdicts_though_our_controls_fai
     assert (len(swaps), missed) == (12, {"London-India", "Bangalore-United Kingdom"})
     refuted = ["every-donor", "inject-alone", "dose-response", "leave-one-out"]
     assert {id: verdicts[id] for id in refuted} == dict.fromkeys(refuted, "refuted")
+    assert "discovery members" in done.cases("heads-swap")["London-India"].why  # it knows twelve cities only
+
+
+def test_its_head_is_found_in_bfloat16_once_it_knows_the_discovery_cities(verify):
+    groups = {
+        "India": {"answer": "INR", "members": ["Delhi"], "discovery": ["Mumbai"]},
+        "United Kingdom": {"answer": "GBP", "members": ["Bristol"], "discovery": ["London"]},
+    }
+    claims = ["handover", "heads-swap", "heads-beat-random", "features-follow-heads"]
+    Path("two.toml").write_text(tomlkit.dumps({"template": prompt("{}"), "groups": groups, "claims": claims}))
+    done = verify("--subject", "gemma-2-2b", "--study", "two.toml", "-k", "not setup", marks="gpu")
+    assert [done.verdicts()[id] for id in claims] == ["holds", "holds", "not-tested", "holds"]
+    assert done.cases("heads-swap")["Bristol-India"].details["heads"] == ["0.0"]
+    assert "too few other heads" in done.cases("heads-beat-random")["Bristol-India"].why

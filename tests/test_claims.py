@@ -101,7 +101,8 @@ def test_edits_that_do_nothing_pass_no_rule_that_an_edit_changes_something(verif
         "drawn-prompts",
         "neighbours",
     }
-    assert held <= about_activations | {"engine-parity"}
+    about_heads = {"handover", "heads-swap", "heads-beat-random", "features-follow-heads"}
+    assert held <= about_activations | about_heads | {"engine-parity"}
 
 
 def test_a_wrong_baseline_leaves_nothing_to_break_spare_or_erase(verify, tmp_path):
