@@ -10,7 +10,11 @@ import pytest
 
 from circuit_claims.record.reading import read_record
 from circuit_claims.record.schema import Record
+from circuit_claims.spec.finding import findings
 from circuit_claims.tools.cli import main
+
+QUICKER = ["--assert=plain", "-pno:logging", "-pno:benchmark", "-pno:hypothesispytest"]
+"""For a pytest run inside a test."""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -105,7 +109,8 @@ def verify(cli, tmp_path, monkeypatch):
                     "draw",
                     lambda r: drawn.Figures([[] for _ in r.runs], {}),
                 )
-            done = cli("verify", *arguments, "--out", out, "-m", marks, "-q", "--assert=plain")
+            done = cli("verify", *arguments, "--out", out, "-m", marks, "-q", *QUICKER)
+            forget_modules(tmp_path)
         done.folder = tmp_path / out
         return done
 
@@ -113,13 +118,28 @@ def verify(cli, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run_pytest(tmp_path):
-    """pytest as a user runs it on their own project, in a process of its own."""
+def run_pytest(tmp_path, capsys):
+    """pytest as a user runs it on their own project. In this process unless `apart`, to spare importing torch."""
 
-    def run(*arguments):
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--claims-out=out"]
-        done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
-        assert "INTERNALERROR" not in done.stdout + done.stderr
-        return Done(done.returncode, done.stdout + done.stderr, tmp_path / "out")
+    def run(*arguments, apart=False):
+        words = ["-q", "-p", "no:cacheprovider", "--claims-out=out", *map(os.fspath, arguments)]
+        if apart:
+            done = subprocess.run([sys.executable, "-m", "pytest", *words], capture_output=True, text=True)
+            code, text = done.returncode, done.stdout + done.stderr
+        else:
+            capsys.readouterr()
+            code = pytest.main([*words, *QUICKER, "--import-mode=importlib"])
+            text = "".join(capsys.readouterr())
+            forget_modules(tmp_path)
+        assert "INTERNALERROR" not in text
+        return Done(code, text, tmp_path / "out")
 
     return run
+
+
+def forget_modules(folder):
+    """So that the next run in this process imports a test's files, and registers their findings, afresh."""
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
+            del sys.modules[name]
+    findings.cache_clear()

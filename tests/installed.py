@@ -36,11 +36,13 @@ class Stack:
     pins: dict[str, str]
     from_git: bool = False
     """Otherwise from a wheel, built through the sdist."""
+    without_controls: bool = False
+    """For the stack that CI runs, to keep it short."""
 
 
 STACKS = {
     "transformers-4": Stack(PINNED),
-    "transformers-5": Stack(PINNED | VERSION_5),
+    "transformers-5": Stack(PINNED | VERSION_5, without_controls=True),
     "newest": Stack({"torch": PINNED["torch"]}, from_git=True),
 }
 
@@ -95,6 +97,7 @@ def test_the_main_job_runs_from_any_folder_and_writes_nothing_into_site_packages
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
     before = install.files()
     command = ["verify", "--subject", "smollm2-360m", "--strict", "--out", "out", "-qrs"]
+    command += ["-m", "not beyond"] if install.stack.without_controls else []
     shown = install.output("circuit-claims", *command, cwd=tmp_path)
     print(shown)
     assert "has no snapshots" not in shown

@@ -248,7 +248,7 @@ def test_ordinary_tests_after_a_claim_see_none_of_our_fixtures(options, run_pyte
             with pytest.raises(pytest.FixtureLookupError):
                 request.getfixturevalue("lab")
     """)
-    done = run_pytest("-p", "their_plugin", "-p", "no:xdist", "--strict-markers")
+    done = run_pytest("-p", "their_plugin", "-p", "no:xdist", "--strict-markers", apart=True)
     assert (done.code, "2 passed" in done.text, done.verdicts()) == (0, True, {"first": "holds"})
 
 
@@ -289,7 +289,7 @@ def test_an_unrelated_project_notices_nothing(run_pytest):
     """,
         head="",
     )
-    done = run_pytest("-m", "gpu", "--model", "m", "--device", "d")
+    done = run_pytest("-m", "gpu", "--model", "m", "--device", "d", apart=True)
     assert (done.code, "2 passed" in done.text, "claims" in done.text) == (0, True, False)
     assert not Path("out").exists()
 

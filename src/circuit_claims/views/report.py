@@ -2,9 +2,10 @@
 
 from base64 import b64encode
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from circuit_claims.files import slug
 from circuit_claims.record.schema import Record, Run
@@ -28,7 +29,8 @@ def neuronpedia(run: Run, layer: int, feature: int) -> str | None:
     return hosted.page(layer, feature) if hosted else None
 
 
-def render(record: Record, figures: Figures | None = None) -> str:
+@cache
+def _template() -> Template:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -39,7 +41,11 @@ def render(record: Record, figures: Figures | None = None) -> str:
     # As an image, an SVG can neither run a script nor clash with another's ids.
     templates.filters["image"] = lambda svg: "data:image/svg+xml;base64," + b64encode(svg.encode()).decode()
     templates.tests["image"] = lambda figure: isinstance(figure, Image)
-    return templates.get_template("report.html").render(
+    return templates.get_template("report.html")
+
+
+def render(record: Record, figures: Figures | None = None) -> str:
+    return _template().render(
         record=record,
         figures=figures or draw(record),
         number={id(run): i for i, run in enumerate(record.runs)},
