@@ -5,16 +5,19 @@ import gc
 import pstats
 import subprocess
 import sys
+import time
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import circuit_claims
 from benchmarks.conftest import seconds
 from benchmarks.swaps import Swaps
+from circuit_claims.files import SUITE
 from circuit_claims.lab.drift import TOLERANCES
 from tests.kit import gemma
 
@@ -104,19 +107,21 @@ def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
 MILLION = """
 import resource, sys
 from pathlib import Path
-from benchmarks.swaps import Swaps
+from benchmarks.swaps import PROMPTS, Swaps
 from tests.kit import gemma
 
 swaps = Swaps(Path(sys.argv[1]), "float32", "cpu", **gemma.SMALL)
-for edits in (12, 1_000_008):
-    assert swaps.sweep(swaps.scales(edits)).top.size == edits
+for scales in ([0], [-2, -1, 0, 2, 4, 8]):
+    features = [(20, index) for index in range(1 if scales == [0] else 13889)]
+    sweep = swaps.lab.sweep(PROMPTS, features=features, scales=scales, answers=[" INR"])
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+assert sweep.top.size > 1_000_000
 """
 
 
 def test_the_memory_of_a_million_edits(timed, report, tmp_path):
     command = [sys.executable, "-c", MILLION, tmp_path]
-    _, printed = timed(lambda: subprocess.check_output(command), rounds=1, warmup=0)
+    _, printed = timed(lambda: subprocess.check_output(command, cwd=SUITE), rounds=1, warmup=0)
     loaded, peak = map(int, printed.split())
     report(gigabytes_above_the_model=(peak - loaded) / 1e9)
 
@@ -125,8 +130,9 @@ def test_the_memory_of_a_million_edits(timed, report, tmp_path):
 def gpt2():
     lens = pytest.importorskip("transformer_lens")
     lab = circuit_claims.load("openai-community/gpt2", device="cpu")
+    weights = transformers.AutoModelForCausalLM.from_pretrained(lab.engine().checkpoint.folder)
     model = lens.HookedTransformer.from_pretrained_no_processing(
-        "gpt2", device="cpu", tokenizer=lab.engine().vocabulary.tokenizer
+        "gpt2", hf_model=weights, device="cpu", tokenizer=lab.engine().vocabulary.tokenizer
     )
     return lab, model.requires_grad_(False)
 
@@ -160,7 +166,7 @@ def test_patching_each_of_gpt2s_heads(gpt2, timed, report, position):
         return patching.generic_activation_patch(*shared, setter, "z", index_df=rows)
 
     ours, swept = timed(sweep, rounds=3)
-    results = []
-    rival = seconds(lambda: results.append(theirs()), rounds=1)
-    assert np.abs(swept.logit_difference().ravel() - results[0].ravel().numpy()).max() < 1e-3
+    start = time.perf_counter()  # 144 passes need no warming up
+    expected, rival = theirs().ravel().numpy(), time.perf_counter() - start
+    assert np.abs(swept.logit_difference().ravel() - expected).max() < 1e-3
     report(seconds=ours, times_transformer_lens=rival / ours)
