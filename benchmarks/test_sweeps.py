@@ -130,9 +130,10 @@ def test_the_memory_of_a_million_edits(timed, report, tmp_path):
 def gpt2():
     lens = pytest.importorskip("transformer_lens")
     lab = circuit_claims.load("openai-community/gpt2", device="cpu")
-    weights = transformers.AutoModelForCausalLM.from_pretrained(lab.engine().checkpoint.folder)
+    folder = lab.engine().checkpoint.folder
+    weights = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model = lens.HookedTransformer.from_pretrained_no_processing(
-        "gpt2", hf_model=weights, device="cpu", tokenizer=lab.engine().vocabulary.tokenizer
+        "gpt2", hf_model=weights, device="cpu", tokenizer=transformers.AutoTokenizer.from_pretrained(folder)
     )
     return lab, model.requires_grad_(False)
 

@@ -26,6 +26,8 @@ from circuit_claims.spec.request import Request
 
 _CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 160, 2048
 """Enough for an efficient product, and few enough that the allocator reuses the memory."""
+_GPU_BYTES_A_LOGIT = 150
+"""Reading a logit takes ten bytes, so logits get a fifteenth of a GPU's memory."""
 
 
 class Watched(NamedTuple):
@@ -49,7 +51,7 @@ class Batch:
         plan, this_round = self.plan, Round(self.plan.tree)
         patches = Patches(self.network, plan, self.effects, this_round, edited)
         taps: dict[Site, list[Tap]] = defaultdict(list)
-        for site, tap in chain(
+        for site, tap in chain(  # in this order, where they share a site
             patches.taps(Kind.HEAD, Kind.RESID),
             self._edits.taps(this_round, edited),
             patches.taps(Kind.MLP),
@@ -58,9 +60,8 @@ class Batch:
             taps[site].append(tap)
         layers = plan.watched["layer"][plan.watched["kind"] == Kind.HEAD] if not this_round.first else []
         looks = {layer: partial(self._look, this_round, layer) for layer in np.unique(layers).tolist()}
-        return self.network.run(
-            this_round, {s: partial(in_turn, each) for s, each in taps.items()}, looks=looks
-        )
+        joined = {site: partial(in_turn, each) for site, each in taps.items()}
+        return self.network.run(this_round, joined, looks=looks)
 
     def _look(self, this_round: Round, layer: int, query: Tensor, keys: Tensor, settings: Settings) -> None:
         watched = self.plan.watched
@@ -91,9 +92,8 @@ class Batch:
     def _reach(self, queries: Sequence[Query]) -> tuple[Nodes, dict[Group, Table]]:
         """The node of each query's last token, and what lasting edits write at the nodes that are new."""
         plan, tree, lasts = self.plan, self.plan.tree, self.plan.lasts.tolist()
-        self._continue_donors(
-            max([len(query.tokens) for query in queries if lasts[query.request]], default=0)
-        )
+        lasting_steps = [len(query.tokens) for query in queries if lasts[query.request]]
+        self._continue_donors(max(lasting_steps, default=0))
         nodes, continued = plan.ends[[query.request for query in queries]], plan.continued.tolist()
         computed, lasting = len(tree.computed), dict[int, int]()
         for place, (run, tokens, _) in enumerate(queries):
@@ -102,9 +102,9 @@ class Batch:
                 nodes[place] = path[-1]
                 if lasts[run]:
                     lasting |= {node: run for node in path if node >= computed}
-        return nodes, plan.edited_later(
-            np.array([*lasting]), np.array([*lasting.values()])
-        ) if lasting else {}
+        if not lasting:
+            return nodes, {}
+        return nodes, plan.edited_later(np.array([*lasting]), np.array([*lasting.values()]))
 
     def resid(self, queries: Sequence[Query]) -> Float[Tensor, "query d_model"]:
         """The last layer's output after each query's tokens."""
@@ -112,7 +112,11 @@ class Batch:
 
     @property
     def logit_rows(self) -> int:
-        return _CPU_LOGIT_ROWS if self.plan.tree.device.type == "cpu" else _GPU_LOGIT_ROWS
+        device, vocabulary = self.plan.tree.device, int(self.network.config.vocab_size)
+        if device.type != "cuda":
+            return _CPU_LOGIT_ROWS
+        room: int = torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_A_LOGIT // vocabulary
+        return min(_GPU_LOGIT_ROWS, max(1, room))
 
     def summary(
         self, nodes: Nodes, k: int, wanted: Nodes, edited: Mapping[Group, Table] | None = None
