@@ -82,15 +82,12 @@ def direct_effects(lab):
     A row for each sentence, and a column for each of EVERY_HEAD.
     """
     _require_gpt2s_shape(lab)
+    chosen = sentences(lab.study, "head_map")
 
     def measure():
-        chosen = sentences(lab.study, "head_map")
-        grid = list(product(chosen, EVERY_HEAD))
-        results = lab.measure(
-            [_request(s, Patch(heads=[head], donor=s.unrelated, direct=True)) for s, head in grid]
-        )
-        patched = [result.logit_difference(*s.answers) for result, (s, _) in zip(results, grid, strict=True)]
-        return clean(lab, "head_map")[:, None] - np.reshape(patched, (len(chosen), -1))
+        prompts, unrelated, answers = zip(*((s.prompt, s.unrelated, s.answers) for s in chosen), strict=True)
+        sweep = lab.sweep(prompts, heads=EVERY_HEAD, donors=unrelated, answers=answers, direct=True)
+        return clean(lab, "head_map")[:, None] - sweep.logit_difference()[:, :, 0, 0]
 
     return lab.once("direct effects", measure)
 
