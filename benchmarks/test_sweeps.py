@@ -41,9 +41,10 @@ def narrow(tmp_path_factory):
 @pytest.mark.parametrize("size", ["full_size", "narrow"])
 def test_a_sweep_against_forward_hooks(request, timed, report, size, position):
     swaps = request.getfixturevalue(size)
-    edits = 240 if size == "full_size" and not CUDA else 240_000 if position == -1 else 60_000
+    edits = 48_000 if size == "narrow" else 240_000 if CUDA else 480
+    edits = edits if position == -1 else edits // 4
     ours, _ = timed(lambda: swaps.sweep(swaps.scales(edits), position), rounds=3)
-    scales = swaps.scales(max(edits // 20, 24))
+    scales = swaps.scales(max(edits // 20, 48))
     free, expected = swaps.sweep(scales, position, "free").logprobs.ravel(), swaps.rival(scales, position)
     theirs = seconds(lambda: swaps.rival(scales, position), rounds=1)
     gap, tolerance = np.abs(free - expected), TOLERANCES[swaps.lab.subject.dtype].logprob
@@ -105,7 +106,7 @@ def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
 
 
 MILLION = """
-import resource, sys
+import re, sys
 from pathlib import Path
 from benchmarks.swaps import PROMPTS, Swaps
 from tests.kit import gemma
@@ -114,7 +115,8 @@ swaps = Swaps(Path(sys.argv[1]), "float32", "cpu", **gemma.SMALL)
 for scales in ([0], [-2, -1, 0, 2, 4, 8]):
     features = [(20, index) for index in range(1 if scales == [0] else 13889)]
     sweep = swaps.lab.sweep(PROMPTS, features=features, scales=scales, answers=[" INR"])
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    field = "VmRSS" if scales == [0] else "VmHWM"  # what is in use once loaded, and then the peak
+    print(int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
 assert sweep.top.size > 1_000_000
 """
 
