@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from circuit_claims.errors import ClaimsError
+from circuit_claims.extras import require_extra
 from circuit_claims.files import explained
 from circuit_claims.spec.grid import Grid
 
@@ -82,10 +83,9 @@ class Sweep:
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each run."""
-        try:
-            import pandas as pd
-        except ImportError:
-            raise ClaimsError("to_pandas() needs pandas: pip install pandas") from None
+        require_extra("pandas", "to_pandas()")
+        import pandas as pd
+
         grid = self.grid
         axes = {
             "prompt": grid.prompts,
