@@ -1,7 +1,7 @@
 """What can be asked of a model, and what comes back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Protocol, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, field_validator, model_validator
 
@@ -256,8 +256,3 @@ class Measurement(Setting):
     """The attention of watched heads, by the name of the watch."""
     idle_edits: tuple[int, ...] = ()
     """The places in `edits` of those known to have changed nothing, as when a zero is scaled."""
-
-
-class Source(Protocol):
-    def measure(self, requests: Sequence[Request]) -> Sequence[Measurement | None]:
-        """One measurement a request, or None where this source has none."""
