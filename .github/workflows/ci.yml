@@ -16,7 +16,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
-          key: models-${{ hashFiles('fixtures/smollm2-360m.toml') }}
+          key: models-${{ hashFiles('fixtures/smollm2-360m.toml', 'fixtures/gpt2.toml') }}
       - run: bash .ci/run
       - uses: actions/upload-artifact@v4
         if: always()
