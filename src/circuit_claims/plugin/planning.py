@@ -50,6 +50,7 @@ def _run(collection: Collection, job: Job, planned: list[Planned], without_contr
         incomplete="only some of the finding's test files were run" if collection.narrowed(job) else None,
         left_out=collection.left_out.get(job, []),
         departures=departures(job.study) if about_the_source else [],
+        caveats=job.study.caveats(job.subject),
         provenance=provenance(job, {each.claim.path for each in planned}, selection),
         resolved_study=job.study.stored(),
         resolved_subject=job.subject.located(shareable),
@@ -88,6 +89,7 @@ def _inherit(run: Run, stored: Run, without_controls: bool) -> None:
     run.source, run.error = stored.source, stored.error
     run.incomplete = stored.incomplete or run.incomplete
     run.left_out = list(dict.fromkeys(stored.left_out + run.left_out))
+    run.caveats = list(dict.fromkeys(stored.caveats + run.caveats))
     for old in stored.claims:
         if without_controls and old.origin == "control":
             continue

@@ -100,6 +100,8 @@ class Run(_Part):
     """Claims of the source that the study does not ask for, or lacks the keys for."""
     departures: list[str] = []
     """In what the study differs from the built-in one of the same source."""
+    caveats: list[str] = []
+    """What the study says must go with every verdict on this subject."""
     provenance: Provenance
     resolved_study: dict[str, JsonValue]
     resolved_subject: Subject

@@ -6,6 +6,7 @@ from typing import Any, Self, cast
 from pydantic import JsonValue, model_validator
 
 from circuit_claims.files import Name, Typed
+from circuit_claims.spec.subject import Subject
 
 
 class Study(Typed):
@@ -37,6 +38,10 @@ class Study(Typed):
     def departures(self, original: Self) -> list[str]:
         """How it differs from a built-in study that names the same source."""
         return self.conflicts(original)
+
+    def caveats(self, subject: Subject) -> list[str]:
+        """Short clauses that qualify every verdict on this subject. Each view shows them, the citation too."""
+        return []
 
     def stored(self) -> dict[str, JsonValue]:
         """As a record holds it. A record sorts keys and writes 2.0 as 2, so a replay reads `verbatim`."""

@@ -103,7 +103,7 @@ def study_notes(run: Run) -> list[str]:
         )
     if run.departures:
         notes.append(f"the study differs from the source's in: {', '.join(run.departures)}")
-    return notes
+    return notes + run.caveats
 
 
 def evidence(run: Run) -> str:
