@@ -1,0 +1,177 @@
+"""Where a lab's numbers come from (an engine, a record or an author's figures), and the log of what it gave."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Unsupported
+from circuit_claims.files import SUITE
+from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.published import Published
+from circuit_claims.lab.replay import Replay
+from circuit_claims.lab.result import Result
+from circuit_claims.spec.grid import Grid
+from circuit_claims.spec.options import Options
+from circuit_claims.spec.request import (
+    Measurement,
+    Request,
+)
+from circuit_claims.spec.study import Study
+from circuit_claims.spec.subject import Subject
+
+if TYPE_CHECKING:
+    from circuit_claims.engine.base import Engine
+    from circuit_claims.engine.fast import FastEngine
+    from circuit_claims.lab.sweep import Sweep
+
+T = TypeVar("T")
+ABSENT = "the source has no such measurement"
+
+
+class Results:
+    """Many results, found by the `member` and `condition` labels of their requests."""
+
+    def __init__(
+        self, measurements: Iterable[Measurement | None], used: Callable[[Measurement], None]
+    ) -> None:
+        self._found = {(m.member, m.condition): m for m in measurements if m}
+        self._used = used
+
+    def get(self, member: str | None, condition: str) -> Result | None:
+        if (measurement := self._found.get((member, condition))) is None:
+            return None
+        self._used(measurement)
+        return Result(measurement)
+
+    def __getitem__(self, labels: tuple[str | None, str]) -> Result:
+        if (result := self.get(*labels)) is None:
+            raise Unavailable(ABSENT)
+        return result
+
+
+class Source:
+    """One study on one subject. All that it gives is logged for the record, and found again in a replay."""
+
+    def __init__(
+        self, study: Study, subject: Subject, options: Options, engines: Engines, replay: Replay | None = None
+    ) -> None:
+        self.study, self.subject, self.options, self.engines = study, subject, options, engines
+        self.replay = replay
+        self.replayed = bool(replay or subject.figures)
+        self.measurements: list[Measurement] = []
+        self.derived: dict[str, Any] = {}
+        self.setup: dict[str, Any] = {}
+        """The source's part of the provenance."""
+        self.asked: list[Result] = []
+        """What `run` and `measure` have returned since the current test began."""
+        self.swept: list[Sweep] = []
+        """And what `sweep` has."""
+        self.grids: list[Grid] = []
+        """Of every sweep."""
+        self._logged: set[int] = set()
+        self._memo: dict[Hashable, list[object]] = {}
+        self._failure: ClaimsError | None = None
+
+    @cached_property
+    def authors(self) -> Published:
+        """The figures that this subject replays, or else those that it should reproduce."""
+        if not (path := self.subject.figures or self.subject.compare_with):
+            raise Unavailable(f"{self.subject.name} names no figures: add `compare_with` to its file")
+        return Published(SUITE / path if (SUITE / path).exists() else Path(path).expanduser())
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Remembers a result, or a failure, for the rest of the run."""
+        slot = self._memo.setdefault(key, [])  # a key may be thousands of requests: it is hashed only once
+        if not slot:
+            try:
+                with self.engines.visibly():
+                    slot.append(compute())
+            except (ClaimsError, NotTested) as failure:
+                slot.append(type(failure)(*failure.args))  # without the frames, which hold tensors
+        if isinstance(kept := slot[0], Exception):
+            raise type(kept)(*kept.args)
+        return cast(T, kept)
+
+    def batch(self, name: str, build: Callable[[], Sequence[Request]], among: Sequence[str] = ()) -> Results:
+        """A fixed batch, measured whole however few tests read it, so rounding never depends on selection.
+
+        `among` are the answers that its predictions may be, in place of the study's.
+        """
+        return self.once(name, lambda: Results(self._take(build(), among or self.study.answers), self._log))
+
+    def generated(self, name: str, build: "Callable[[FastEngine], Sequence[Request]]") -> Results:
+        """A batch whose requests depend on the weights. A replay finds its results by their labels."""
+        if replay := self.replay:
+            return self.once(Replay, lambda: Results(replay.measurements, self._log))
+        return self.batch(name, lambda: build(self.fast_engine()))
+
+    def derive(self, name: str, compute: Callable[[], T]) -> T:
+        """A result that needs the weights but is no measurement. It must be JSON, for the record."""
+        if not self.replayed:
+            self.derived[name] = self.once(name, compute)
+        elif self.replay and name in self.replay.derived:
+            self.derived[name] = self.replay.derived[name]
+        else:
+            raise Unavailable(ABSENT)
+        return cast(T, self.derived[name])
+
+    def engine(
+        self, kind: str | None = None, check: Sequence[Request] = (), subject: Subject | None = None
+    ) -> "Engine":
+        """Loaded, once the requests in `check` prove valid. A subject that fails to load is not tried again."""
+        engine = self.opened(kind, subject)
+        if not engine.is_loaded:  # measuring checks them again
+            engine.check(check)
+        self._loading(engine.load)
+        return engine
+
+    def opened(self, kind: str | None = None, subject: Subject | None = None) -> "Engine":
+        """An engine that may not have loaded its weights yet."""
+        if self.replayed:
+            raise Unavailable("a replayed source has no model")
+        return self._loading(
+            lambda: self.engines.get(
+                subject or self.subject, kind or self.options.engine, self.options.device
+            )
+        )
+
+    def fast_engine(self) -> "FastEngine":
+        if self.options.engine != "fast":
+            raise Unavailable("this needs the default engine")
+        return cast("FastEngine", self.engine())
+
+    def need_every_layer(self, engine: "Engine") -> None:
+        if engine.dictionary.downloads_beyond(self.subject.layers) and not self.options.download_all:
+            raise Unavailable("this would download every dictionary layer: allow it with --download-all")
+
+    def _loading(self, step: Callable[[], T]) -> T:
+        if self._failure:
+            raise ClaimsError(*self._failure.args)
+        try:
+            return step()
+        except Unsupported:
+            raise  # the other engine can still run this subject
+        except ClaimsError as error:
+            self._failure = ClaimsError(*error.args)
+            raise
+
+    def _take(self, requests: Sequence[Request], among: Sequence[str]) -> Sequence[Measurement | None]:
+        taken: Sequence[Measurement | None]
+        if self.replay:
+            taken = self.replay.measure(requests)
+        elif self.subject.figures:
+            taken = self.authors.measure(requests)
+            self.setup["replay_of"] = self.authors.file.source
+        else:
+            engine = self.engine(check=requests)
+            taken = engine.measure(requests, among)
+            engine.describe(self.setup, requests)
+        for measurement in filter(None, taken):
+            self._log(measurement)
+        return taken
+
+    def _log(self, measurement: Measurement) -> None:
+        if id(measurement) not in self._logged:
+            self._logged.add(id(measurement))
+            self.measurements.append(measurement)
