@@ -1,4 +1,4 @@
-"""Where a test's measurements come from, and the log of all that it took."""
+"""What a test or a notebook asks of a subject."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable
 from circuit_claims.files import explained, sha256
 from circuit_claims.lab import drift
+from circuit_claims.lab.features import promotes
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import TOP, Result
 from circuit_claims.lab.source import ABSENT, Source
+from circuit_claims.lab.source import Results as Results
 from circuit_claims.spec.grid import Grid
 from circuit_claims.spec.request import (
     AnyEdit,
@@ -142,7 +144,7 @@ class Lab(Source):
         sweeper, engine = Sweeper(self.opened(), grid), self.fast_engine()
         swept = sweeper.run(engine)
         asked = zip(grid.prompts, grid.answers, strict=True)
-        engine.describe(self.setup, [Request(prompt=prompt, answers=answers) for prompt, answers in asked])
+        self.describe([Request(prompt=prompt, answers=answers) for prompt, answers in asked])
         return stored(grid, swept, engine.vocabulary)
 
     def tokens(self, prompt: str) -> list[TokenAt]:
@@ -154,6 +156,10 @@ class Lab(Source):
 
         stored = self.derive(f"tokens of {prompt}", read)
         return [TokenAt(position, int(id), str(text)) for position, (id, text) in enumerate(stored)]
+
+    def promotes(self, features: Iterable[Feature], top: int = 5) -> dict[Feature, list[str]]:
+        """The tokens that each feature's direction promotes most, through the final norm and the unembedding."""
+        return promotes(self, features, top)
 
     @property
     def shape(self) -> Shape:

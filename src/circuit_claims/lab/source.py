@@ -141,6 +141,10 @@ class Source:
             raise Unavailable("this needs the default engine")
         return cast("FastEngine", self.engine())
 
+    def describe(self, requests: Sequence[Request]) -> None:
+        """Brings the provenance up to date, after the engine has been asked something other than `measure`."""
+        self.opened().describe(self.setup, requests)
+
     def need_every_layer(self, engine: "Engine") -> None:
         if engine.dictionary.downloads_beyond(self.subject.layers) and not self.options.download_all:
             raise Unavailable("this would download every dictionary layer: allow it with --download-all")
