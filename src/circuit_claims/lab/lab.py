@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic import TypeAdapter
+
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable
 from circuit_claims.files import explained, sha256
 from circuit_claims.lab import drift
@@ -11,6 +13,7 @@ from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import TOP, Result
 from circuit_claims.lab.source import ABSENT, Source
 from circuit_claims.lab.source import Results as Results
+from circuit_claims.spec.chat import Messages, Prompt
 from circuit_claims.spec.grid import Grid
 from circuit_claims.spec.request import (
     AnyEdit,
@@ -25,6 +28,9 @@ from circuit_claims.spec.request import (
 
 if TYPE_CHECKING:
     from circuit_claims.lab.sweep import Sweep
+
+
+_PROMPT: TypeAdapter[str] = TypeAdapter(Prompt, config={"defer_build": True})
 
 
 class TokenAt(NamedTuple):
@@ -44,7 +50,7 @@ class Lab(Source):
 
     def run(
         self,
-        prompt: str,
+        prompt: str | Messages,
         *edits: AnyEdit,
         answers: Sequence[str] = (),
         watch: Sequence[str | Watch] = (),
@@ -88,7 +94,7 @@ class Lab(Source):
 
     def sweep(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[str | Messages],
         *edits: AnyEdit,
         features: Sequence[Feature | Sequence[Feature]] = (),
         heads: Sequence[Head | Sequence[Head]] = (),
@@ -97,7 +103,7 @@ class Lab(Source):
         positions: Sequence[Position | slice] = (-1,),
         scales: Sequence[float] | None = None,
         values: Sequence[float] = (),
-        donors: Sequence[str | Sequence[str]] = (),
+        donors: Sequence[str | Messages | Sequence[str | Messages]] = (),
         donor_position: Position | slice | None = None,
         direct: bool = False,
         answers: Sequence[str] | Sequence[Sequence[str]] = (),
@@ -132,6 +138,7 @@ class Lab(Source):
         }
         with explained("sweep"):
             grid = Grid.model_validate(fields)
+        grid = self.as_text(grid)
         name = f"sweep {sha256(grid.model_dump_json(exclude_defaults=True))[:16]}"
         self.swept.append(Sweep(grid, self.derive(name, lambda: self._sweep(grid))))
         self.grids.append(grid)
@@ -147,14 +154,21 @@ class Lab(Source):
         self.describe([Request(prompt=prompt, answers=answers) for prompt, answers in asked])
         return stored(grid, swept, engine.vocabulary)
 
-    def tokens(self, prompt: str) -> list[TokenAt]:
+    def text(self, prompt: str | Messages) -> str:
+        """What the model's template makes of a chat. Text stays as it is."""
+        with explained("prompt"):
+            checked = _PROMPT.validate_python(prompt)
+        return self.as_text(checked)
+
+    def tokens(self, prompt: str | Messages) -> list[TokenAt]:
         """The prompt as the model reads it, with any BOS."""
+        text = self.text(prompt)
 
         def read() -> list[list[int | str]]:
             vocabulary = self.opened().vocabulary
-            return [[id, vocabulary.continuation((id,))] for id in vocabulary.prompt(prompt)]
+            return [[id, vocabulary.continuation((id,))] for id in vocabulary.prompt(text)]
 
-        stored = self.derive(f"tokens of {prompt}", read)
+        stored = self.derive(f"tokens of {text}", read)
         return [TokenAt(position, int(id), str(text)) for position, (id, text) in enumerate(stored)]
 
     def promotes(self, features: Iterable[Feature], top: int = 5) -> dict[Feature, list[str]]:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Unsupported
 from circuit_claims.files import SUITE
+from circuit_claims.lab.chats import as_text, has_chats
 from circuit_claims.lab.engines import Engines
 from circuit_claims.lab.published import Published
 from circuit_claims.lab.replay import Replay
 from circuit_claims.lab.result import Result
+from circuit_claims.spec.chat import Chat
 from circuit_claims.spec.grid import Grid
 from circuit_claims.spec.options import Options
 from circuit_claims.spec.request import (
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from circuit_claims.engine.base import Engine
     from circuit_claims.engine.fast import FastEngine
     from circuit_claims.lab.sweep import Sweep
+    from circuit_claims.models.chat import ChatTemplate
 
 T = TypeVar("T")
 ABSENT = "the source has no such measurement"
@@ -116,6 +119,19 @@ class Source:
             raise Unavailable(ABSENT)
         return cast(T, self.derived[name])
 
+    def as_text(self, asked: T) -> T:
+        """A prompt, request or grid, with the text that the model's template makes of each chat in it."""
+
+        def template() -> "ChatTemplate":
+            from circuit_claims.models.chat import ChatTemplate
+
+            return ChatTemplate(self.opened().checkpoint)
+
+        def text_of(chat: Chat) -> str:
+            return self.derive(f"chat {chat}", lambda: self.once(Chat, template).text(chat.messages))
+
+        return as_text(asked, text_of)
+
     def engine(
         self, kind: str | None = None, check: Sequence[Request] = (), subject: Subject | None = None
     ) -> "Engine":
@@ -162,6 +178,8 @@ class Source:
 
     def _take(self, requests: Sequence[Request], among: Sequence[str]) -> Sequence[Measurement | None]:
         taken: Sequence[Measurement | None]
+        if has_chats(requests):
+            requests = self.as_text(tuple(requests))
         if self.replay:
             taken = self.replay.measure(requests)
         elif self.subject.figures:

@@ -5,6 +5,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from circuit_claims.files import Frozen
+from circuit_claims.spec.chat import Prompt
 from circuit_claims.spec.request import Answer, AnyEdit, Attention, Donor, Feature, Head, Position
 
 _SITES = ("features", "heads", "resid", "mlp")
@@ -13,7 +14,7 @@ Site = int | tuple[int, int] | tuple[tuple[int, int], ...]
 
 
 class Grid(Frozen):
-    prompts: tuple[str, ...] = Field(min_length=1)
+    prompts: tuple[Prompt, ...] = Field(min_length=1)
     edits: tuple[AnyEdit, ...] = ()
     """Made in every run, before the one that varies."""
     features: tuple[Feature | tuple[Feature, ...], ...] = ()

@@ -3,9 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from circuit_claims.files import Frozen
+from circuit_claims.spec.chat import Prompt
 
 Feature = tuple[NonNegativeInt, NonNegativeInt]
 """A layer, and an index into that layer's dictionary."""
@@ -29,7 +38,7 @@ def _numbers(vector: Any) -> Any:
 
 Position = Annotated[int | tuple[int | None, int | None] | str, BeforeValidator(_span)]
 """An index into the prompt's tokens, where -1 is the last; a slice of them; or text, for its last token."""
-Donor = str | tuple[str, ...]
+Donor = Annotated[Prompt, Tag("prompt")] | Annotated[tuple[Prompt, ...], Tag("list")]
 """A prompt, or several over which to take the mean."""
 Attention = Literal["frozen", "free"]
 
@@ -123,8 +132,8 @@ class Steer(Frozen):
     """Adds to an MLP's output: `vector`, or that output's mean over `toward` less its mean over `away`."""
 
     layer: NonNegativeInt
-    toward: tuple[str, ...] = ()
-    away: tuple[str, ...] = ()
+    toward: tuple[Prompt, ...] = ()
+    away: tuple[Prompt, ...] = ()
     """The means are taken at these prompts' last tokens."""
     vector: Annotated[tuple[float, ...], BeforeValidator(_numbers)] = ()
     scale: float = 1.0
@@ -197,6 +206,7 @@ Answer = Annotated[str, AfterValidator(_answer)]
 
 
 class Request(Setting):
+    prompt: Prompt
     attention: Attention = Field(default_factory=default_attention)
     answers: tuple[Answer, ...] = ()
     """Each is scored whole, with and without a leading space. One that has the space is scored only so."""

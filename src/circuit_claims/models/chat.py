@@ -1,0 +1,56 @@
+"""A checkpoint's chat template, which transformers renders in Jinja's sandbox."""
+
+from datetime import date
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import read_text
+from circuit_claims.models.checkpoint import Checkpoint
+from circuit_claims.models.config import read_settings
+from circuit_claims.models.hub import Repository
+
+_TODAY = date(2024, 7, 26)
+"""For templates that write the date, so that a prompt is the same each day. It is Llama 3's own default."""
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name, self._tokenizer = checkpoint.name, checkpoint.vocabulary.tokenizer
+        sources = dict.fromkeys([checkpoint.repository, checkpoint.tokenizer_source])
+        if not (template := next(filter(None, map(_template_in, sources)), None)):
+            raise ClaimsError(
+                f"{self._name} has no chat template: give the prompt as text, or use a model that was tuned for chat"
+            )
+        self._template = template
+
+    def text(self, messages: list[dict[str, str]]) -> str:
+        """Up to where the assistant starts to answer. If the last message is its own, that is left open."""
+        has_begun = messages[-1]["role"] == "assistant"
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=not has_begun,
+                continue_final_message=has_begun,
+                strftime_now=_TODAY.strftime,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise ClaimsError(
+                f"the chat template of {self._name} refuses these messages ({error}): "
+                "change them, or give the prompt as text"
+            ) from None
+        return str(text)
+
+
+def _template_in(repository: Repository) -> str | None:
+    """As in transformers, a file of its own comes before the tokenizer's settings."""
+    if path := repository.optional("chat_template.jinja"):
+        return read_text(path)
+    path = repository.optional("tokenizer_config.json")
+    match read_settings(repository, path).get("chat_template") if path else None:
+        case str(template):
+            return template
+        case list(named):
+            defaults = (each for each in named if isinstance(each, dict) and each.get("name") == "default")
+            return next((each.get("template") for each in defaults), None)
+    return None
