@@ -1,4 +1,4 @@
-"""What features promote, against the model's own weights."""
+"""Which features are active and what they promote, against the model's own weights."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import torch
 
 import circuit_claims
 from circuit_claims import ClaimsError, NotTested
-from tests.kit import tiny
+from tests.kit import planted, tiny
 from tests.kit.plain import modules, plain
 from tests.test_sites import Coordinates
 
@@ -72,3 +72,64 @@ def test_promoted_tokens_accumulate_in_the_record_and_replay(options, run_pytest
 def test_features_that_are_not_there_are_refused(options, features, top, message):
     with pytest.raises(ClaimsError, match=message):
         circuit_claims.load("planted.toml").promotes(features, top)
+
+
+@pytest.mark.parametrize("position", [-1, 3, "some"])
+def test_the_strongest_neurons_are_those_that_hooks_see(tmp_path, position):
+    lab = circuit_claims.load(tiny.save_model(tmp_path, "llama"), device="cpu")
+    model, seen, index = plain(lab.engine()), [], 4 if position == "some" else position
+    for layer in range(tiny.LAYERS):
+        modules(model, layer)[2].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, index]))
+    model(torch.tensor([[token.id for token in lab.tokens("some text")]]))
+    active, values = lab.active("some text", position, top=12), torch.cat(seen)
+    order = values.abs().topk(12).indices
+    assert active.features == [divmod(i, 48) for i in order.tolist()]
+    assert [each.activation for each in active] == pytest.approx(values[order].tolist(), rel=1e-4)
+    assert {each.activation > 0 for each in active} == {True, False}
+    for (layer, neuron), activation, tokens in active:
+        written = activation * modules(model, layer)[2].weight[:, neuron]
+        assert tokens == best_tokens(lab, model.lm_head.weight @ (written * model.model.norm.weight))
+    assert {layer for layer, _ in lab.active("some text", layers=range(1, 3)).features} == {1, 2}
+
+
+def test_only_features_that_fire_are_listed(options):
+    lab = circuit_claims.load("planted.toml")
+    india = {each.feature: each for each in lab.active("in Delhi:")}
+    assert set(lab.supernode("India")) <= set(india)
+    assert set(lab.supernode("United Kingdom")).isdisjoint(india)
+    assert india[1, 0].activation == lab.run("in Delhi:", watch=["India"]).activations("India")[0]
+    assert lab.active("in Delhi:", position=0) == []
+    for asked, message in [({"position": slice(2)}, "give one token"), ({"layers": [0]}, "only layer 1")]:
+        with pytest.raises(ClaimsError, match=message):
+            lab.active("in Delhi:", **asked)
+
+
+def test_a_dictionary_on_the_hub_is_not_downloaded_whole_unasked(hub, tiny_subject):
+    subject = tiny_subject("llama")
+    hub.serve("owner/transcoders", Path(subject.transcoders))
+    bare = circuit_claims.load(subject.model, transcoders="owner/transcoders")
+    with pytest.raises(ClaimsError, match="name some with layers="):
+        bare.active("some text")
+    assert {layer for layer, _ in bare.active("some text", layers=[2]).features} == {2}
+    Path("s.toml").write_text(
+        f"model = {subject.model!r}\ntranscoders = 'owner/transcoders'\nsupernodes.a = [[1, 0]]"
+    )
+    assert circuit_claims.load("s.toml").active("some text").layers == (1,)
+    assert sorted(path.stem for path in Path("cache").rglob("layer_*")) == ["layer_1", "layer_2"]
+
+
+def test_active_features_replay_and_are_not_trusted_where_the_dictionary_does_not_fit(options, run_pytest):
+    Path("test_mine.py").write_text(
+        "import pytest\nfrom circuit_claims import Outcome\n"
+        "@pytest.mark.claim('active')\n"
+        "def test_it(lab, check):\n"
+        "    check(Outcome((1, 0) in lab.active('in Delhi:').features, 'it is among them'))\n"
+    )
+    planted.damage("planted-model", "other", {"model.layers.1.mlp.down_proj.weight": -1})
+    done = run_pytest("--claims-subject=planted.toml", "--claims-model=other")
+    assert (done.verdicts(0), done.verdicts(1)) == ({"active": "holds"}, {"active": "not-tested"})
+    assert "no longer fits" in done.cases("active", 1)["all"].why
+    run_pytest("--claims-subject=planted.toml")
+    assert circuit_claims.load("out").active("in Delhi:") == circuit_claims.load("planted.toml").active(
+        "in Delhi:"
+    )

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from circuit_claims.lab.lab import Lab
     from circuit_claims.lab.outcome import Outcome, every, exceeds, require
     from circuit_claims.lab.result import Result
-    from circuit_claims.record.jobs import load
+    from circuit_claims.record.loading import load
     from circuit_claims.spec.charts import Heatmap, Table
     from circuit_claims.spec.finding import Finding, Fixture, register
     from circuit_claims.spec.request import Edit, Patch, Request, Steer, Watch
@@ -51,7 +51,7 @@ _MODULES = (
     "lab.outcome",
     "lab.result",
     "lab.lab",
-    "record.jobs",
+    "record.loading",
     "views.drawing",
 )
 """Quickest to import first."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 from circuit_claims.errors import Untrusted
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome, exceeds
-from circuit_claims.spec.request import Edit, Feature, Watch
+from circuit_claims.spec.request import Edit, Feature, Setting, Watch
 from circuit_claims.spec.subject import Subject
 
 if TYPE_CHECKING:
@@ -20,8 +20,12 @@ SLACK = 0.05
 _PROMPTS = 32
 
 
+def _settings(lab: Lab) -> Iterator[Setting]:
+    return chain(lab.measurements, lab.inspected)
+
+
 def _features_used(lab: Lab) -> Iterator[Feature]:
-    measured = (part for m in lab.measurements for part in (*m.edits, *m.watch))
+    measured = (part for m in _settings(lab) for part in (*m.edits, *m.watch))
     for part in chain(measured, *(grid.edits for grid in lab.grids)):
         yield from part.features if isinstance(part, Edit | Watch) else ()
     for grid in lab.grids:
@@ -30,7 +34,7 @@ def _features_used(lab: Lab) -> Iterator[Feature]:
 
 def _errors(lab: Lab) -> dict[str, float]:
     """On the study's prompts and the supernodes' layers; where there are none, on those measured so far."""
-    measured = chain((m.prompt for m in lab.measurements), *(grid.prompts for grid in lab.grids))
+    measured = chain((m.prompt for m in _settings(lab)), *(grid.prompts for grid in lab.grids))
     prompts = lab.study.prompts or tuple(dict.fromkeys(measured))[:_PROMPTS]
     layers = lab.subject.layers or sorted({layer for layer, _ in _features_used(lab)})
 

@@ -8,11 +8,14 @@ from pydantic import TypeAdapter
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable
 from circuit_claims.files import explained, sha256
 from circuit_claims.lab import drift
+from circuit_claims.lab.active import Active, active
 from circuit_claims.lab.features import promotes
+from circuit_claims.lab.generating import generate
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import TOP, Result
-from circuit_claims.lab.source import ABSENT, Source
 from circuit_claims.lab.source import Results as Results
+from circuit_claims.lab.source import Source
+from circuit_claims.lab.tokens import Tokenized, tokens
 from circuit_claims.spec.chat import Messages, Prompt
 from circuit_claims.spec.grid import Grid
 from circuit_claims.spec.request import (
@@ -25,6 +28,7 @@ from circuit_claims.spec.request import (
     Watch,
     default_attention,
 )
+from circuit_claims.spec.subject import shareable
 
 if TYPE_CHECKING:
     from circuit_claims.lab.sweep import Sweep
@@ -33,20 +37,42 @@ if TYPE_CHECKING:
 _PROMPT: TypeAdapter[str] = TypeAdapter(Prompt, config={"defer_build": True})
 
 
-class TokenAt(NamedTuple):
-    position: int
-    id: int
-    text: str
-
-
 class Shape(NamedTuple):
     layers: int
     heads: int
     width: int
 
 
+def _request(
+    method: str,
+    prompt: str | Messages,
+    edits: Sequence[object],
+    attention: Attention | None,
+    **fields: object,
+) -> Request:
+    for edit in edits:
+        if not isinstance(edit, AnyEdit):
+            raise ClaimsError(f"{method}() takes a prompt and then edits, one by one, and got {edit!r:.60}")
+    fields |= {
+        "prompt": prompt,
+        "edits": edits,
+        "attention": attention or default_attention({"edits": edits}),
+    }
+    with explained("request"):
+        return Request.model_validate(fields)
+
+
 class Lab(Source):
     """What can be asked of one subject, measured or replayed. Nothing loads until something is asked."""
+
+    def __repr__(self) -> str:
+        features = self.subject.transcoders or "its neurons"
+        what = (
+            "replayed, with no model"
+            if self.replayed
+            else f"{self.subject.dtype}; features: {shareable(features)}"
+        )
+        return f"<Lab {self.subject.name} ({what})>"
 
     def run(
         self,
@@ -60,20 +86,15 @@ class Lab(Source):
         """One prompt, with any edits. `watch` takes the names of the subject's supernodes too."""
         if isinstance(answers, str) or isinstance(watch, str | Watch):
             raise ClaimsError("`answers` and `watch` take lists: put even a single one in square brackets")
-        for edit in edits:
-            if not isinstance(edit, AnyEdit):
-                raise ClaimsError(f"run() takes a prompt and then edits, one by one, and got {edit!r:.60}")
         watched = tuple(Watch(name=w, features=self.supernode(w)) if isinstance(w, str) else w for w in watch)
-        with explained("request"):
-            request = Request(
-                prompt=prompt,
-                edits=edits,
-                answers=tuple(answers),
-                watch=watched,
-                attention=attention or default_attention({"edits": edits}),
-                top=top,
-            )
+        request = _request("run", prompt, edits, attention, answers=tuple(answers), watch=watched, top=top)
         return self.measure([request])[0]
+
+    def generate(
+        self, prompt: str | Messages, *edits: AnyEdit, tokens: int = 20, attention: Attention | None = None
+    ) -> str:
+        """The greedy text after the prompt: `tokens` of it, or up to where the model ends it."""
+        return generate(self, _request("generate", prompt, edits, attention, top=1), tokens)
 
     def measure(self, requests: Iterable[Request]) -> list[Result]:
         """Many requests in one batch, which is far faster than one by one."""
@@ -85,12 +106,7 @@ class Lab(Source):
                 raise ClaimsError(
                     f"measure() takes a list of requests, such as [Request(prompt=...)], and got {request!r:.60}"
                 )
-        taken = self.once(batch, lambda: self._take(batch, self.study.answers))
-        results = [Result(measurement) for measurement in taken if measurement]
-        if len(results) < len(batch):
-            raise Unavailable(ABSENT)
-        self.asked += results
-        return results
+        return self.results(self.once(batch, lambda: self.take(batch, self.study.answers)))
 
     def sweep(
         self,
@@ -140,7 +156,7 @@ class Lab(Source):
             grid = Grid.model_validate(fields)
         grid = self.as_text(grid)
         name = f"sweep {sha256(grid.model_dump_json(exclude_defaults=True))[:16]}"
-        self.swept.append(Sweep(grid, self.derive(name, lambda: self._sweep(grid))))
+        self.swept.append(Sweep(grid, self.derive(name, lambda: self._sweep(grid)), self.replayed))
         self.grids.append(grid)
         return self.swept[-1]
 
@@ -160,16 +176,19 @@ class Lab(Source):
             checked = _PROMPT.validate_python(prompt)
         return self.as_text(checked)
 
-    def tokens(self, prompt: str | Messages) -> list[TokenAt]:
+    def tokens(self, prompt: str | Messages) -> Tokenized:
         """The prompt as the model reads it, with any BOS."""
-        text = self.text(prompt)
+        return tokens(self, self.text(prompt))
 
-        def read() -> list[list[int | str]]:
-            vocabulary = self.opened().vocabulary
-            return [[id, vocabulary.continuation((id,))] for id in vocabulary.prompt(text)]
-
-        stored = self.derive(f"tokens of {text}", read)
-        return [TokenAt(position, int(id), str(text)) for position, (id, text) in enumerate(stored)]
+    def active(
+        self,
+        prompt: str | Messages,
+        position: int | str = -1,
+        top: int = 20,
+        layers: Iterable[int] | None = None,
+    ) -> Active:
+        """The strongest features at one token, with the tokens that each promotes."""
+        return active(self, self.text(prompt), position, top, layers)
 
     def promotes(self, features: Iterable[Feature], top: int = 5) -> dict[Feature, list[str]]:
         """The tokens that each feature's direction promotes most, through the final norm and the unembedding."""

@@ -4,17 +4,19 @@ import math
 from collections.abc import Mapping, Sequence
 
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable
+from circuit_claims.lab.display import REPLAYED, Part, Rows, Shown, quoted
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.spec.request import AnyEdit, Edit, Measurement, Patch, Steer, Watch
 
 TOP = 5
 """How many of the likeliest first tokens count as "the top predictions"."""
+_MOST_LISTED = 12
 _THE_FIRST = (0, (0, 1), (None, 1))
 
 
-class Result:
-    def __init__(self, measurement: Measurement) -> None:
-        self.measurement = measurement
+class Result(Shown):
+    def __init__(self, measurement: Measurement, replayed: bool = False) -> None:
+        self.measurement, self._replayed = measurement, replayed
         self.prediction = measurement.prediction
 
     @property
@@ -109,6 +111,9 @@ class Result:
         holds = strength == 0 and bool(self.activations(name))
         return self._about_features(holds, f"every feature of {name} is exactly zero", 0 - strength, name)
 
+    def _parts(self) -> list[Part]:
+        return [_facts(self.measurement), *[REPLAYED] * self._replayed]
+
     def _gives(self, answer: str) -> bool:
         """A prediction has no space before it, so an exact spelling is known by its first token."""
         return self.prediction == answer or any(t.spells == answer for t in self.measurement.top_tokens[:1])
@@ -147,6 +152,35 @@ def _scored(answer: str, table: Mapping[str, float | None]) -> float | None:
     if answer not in table:
         raise ClaimsError(f"{answer!r} was not scored: add it to the request's answers")
     return table[answer]
+
+
+def _facts(measurement: Measurement) -> Rows:
+    """What was run, and what came of it."""
+    rows = [("prompt", quoted(measurement.prompt))]
+    for place, edit in enumerate(measurement.edits):
+        idle = " (this changed nothing)" if place in measurement.idle_edits else ""
+        rows.append(("edit", describe_edit(edit) + idle))
+    if measurement.edits:
+        rows.append(("attention", measurement.attention))
+    rows.append(("prediction", repr(measurement.prediction) + (", tied" if measurement.lead == 0 else "")))
+    rows.append(
+        ("top tokens", _listed([_with_share(token.text, token.p) for token in measurement.top_tokens]))
+    )
+    if measurement.answers:
+        rows.append(("answers", _listed([_with_share(*each) for each in measurement.answers.items()])))
+    for kind, watched in (("activations", measurement.activations), ("attention", measurement.patterns)):
+        for name, values in watched.items():
+            rows.append((f"{kind}: {name}", _listed([f"{value:.3g}" for value in values])))
+    return Rows((), rows)
+
+
+def _with_share(text: str, p: float | None) -> str:
+    return f"{text!r} {'unknown' if p is None else f'{p:.3g}'}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = f", and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
 
 
 def describe_prediction(measurement: Measurement) -> str:

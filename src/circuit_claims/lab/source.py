@@ -72,6 +72,10 @@ class Source:
         """And what `sweep` has."""
         self.grids: list[Grid] = []
         """Of every sweep."""
+        self.inspected: list[Request] = []
+        """What `active` has read, which is no measurement."""
+        self.remembers_failures = True
+        """In a run, so that each is met once. In a notebook, the cause may have been put right."""
         self._logged: set[int] = set()
         self._memo: dict[Hashable, list[object]] = {}
         self._failure: ClaimsError | None = None
@@ -91,6 +95,8 @@ class Source:
                 with self.engines.visibly():
                     slot.append(compute())
             except (ClaimsError, NotTested) as failure:
+                if not self.remembers_failures:
+                    raise
                 slot.append(type(failure)(*failure.args))  # without the frames, which hold tensors
         if isinstance(kept := slot[0], Exception):
             raise type(kept)(*kept.args)
@@ -101,12 +107,12 @@ class Source:
 
         `among` are the answers that its predictions may be, in place of the study's.
         """
-        return self.once(name, lambda: Results(self._take(build(), among or self.study.answers), self._log))
+        return self.once(name, lambda: Results(self.take(build(), among or self.study.answers), self.log))
 
     def generated(self, name: str, build: "Callable[[FastEngine], Sequence[Request]]") -> Results:
         """A batch whose requests depend on the weights. A replay finds its results by their labels."""
         if replay := self.replay:
-            return self.once(Replay, lambda: Results(replay.measurements, self._log))
+            return self.once(Replay, lambda: Results(replay.measurements, self.log))
         return self.batch(name, lambda: build(self.fast_engine()))
 
     def derive(self, name: str, compute: Callable[[], T]) -> T:
@@ -173,10 +179,11 @@ class Source:
         except Unsupported:
             raise  # the other engine can still run this subject
         except ClaimsError as error:
-            self._failure = ClaimsError(*error.args)
+            self._failure = ClaimsError(*error.args) if self.remembers_failures else None
             raise
 
-    def _take(self, requests: Sequence[Request], among: Sequence[str]) -> Sequence[Measurement | None]:
+    def take(self, requests: Sequence[Request], among: Sequence[str]) -> Sequence[Measurement | None]:
+        """Measured or replayed, and logged. None for what the source lacks."""
         taken: Sequence[Measurement | None]
         if has_chats(requests):
             requests = self.as_text(tuple(requests))
@@ -190,10 +197,18 @@ class Source:
             taken = engine.measure(requests, among)
             engine.describe(self.setup, requests)
         for measurement in filter(None, taken):
-            self._log(measurement)
+            self.log(measurement)
         return taken
 
-    def _log(self, measurement: Measurement) -> None:
+    def results(self, taken: Sequence[Measurement | None]) -> list[Result]:
+        """All of these, noted as what the current test has asked."""
+        results = [Result(measurement, self.replayed) for measurement in taken if measurement]
+        if len(results) < len(taken):
+            raise Unavailable(ABSENT)
+        self.asked += results
+        return results
+
+    def log(self, measurement: Measurement) -> None:
         if id(measurement) not in self._logged:
             self._logged.add(id(measurement))
             self.measurements.append(measurement)

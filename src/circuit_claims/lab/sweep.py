@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from circuit_claims.errors import ClaimsError
 from circuit_claims.extras import require_extra
 from circuit_claims.files import explained
+from circuit_claims.lab.display import REPLAYED, Part, Shown, counted
+from circuit_claims.lab.result import describe_edit
+from circuit_claims.lab.sweep_table import table
 from circuit_claims.spec.grid import Grid
 
 if TYPE_CHECKING:
@@ -35,10 +38,10 @@ def stored(grid: Grid, swept: "Swept", vocabulary: "Vocabulary") -> dict[str, An
     }
 
 
-class Sweep:
+class Sweep(Shown):
     """Every array's first four axes are the prompt, the site, the position and the scale. None can be changed."""
 
-    def __init__(self, grid: Grid, stored: Mapping[str, Any]) -> None:
+    def __init__(self, grid: Grid, stored: Mapping[str, Any], replayed: bool = False) -> None:
         def array(name: str, dtype: str) -> NDArray[Any]:
             return np.frombuffer(b64decode(stored.get(name, "")), dtype)
 
@@ -60,6 +63,7 @@ class Sweep:
             ):
                 raise ValueError("it holds numbers that no model gives: the record was altered")
         self.idle_edits.flags.writeable = False
+        self._replayed = replayed
         self.texts = {int(id): str(text) for id, text in stored.get("texts", {}).items()}
         """Of the tokens in `top`."""
 
@@ -80,6 +84,30 @@ class Sweep:
             raise ClaimsError("a logit difference needs two answers: add them to the sweep's answers")
         difference: NDArray[np.float32] = self.logprobs[..., 0] - self.logprobs[..., 1]
         return difference
+
+    def _parts(self) -> list[Part]:
+        grid, runs = self.grid, self.top.size
+        source = "set to a value" if grid.values else "scaled"
+        how = f"{'taken from a donor' if grid.donors else source}{', for the logits alone' if grid.direct else ''}"
+        parts: list[Part] = [
+            f"A sweep of {counted(runs, 'run')}: each site in turn is {how}, with {grid.attention} attention."
+        ]
+        parts += [f"In every run: {describe_edit(edit)}." for edit in grid.edits]
+        parts += table(grid, *self._headline())
+        if idle := int(self.idle.sum()):
+            parts.append(f"In {idle:,} of {runs:,} runs the edit changed nothing.")
+        return parts + [REPLAYED] * self._replayed
+
+    def _headline(self) -> tuple[NDArray[np.float32], str]:
+        """The most telling number that the sweep has, and what it is."""
+        names = [repr(answer) for answer in self.grid.answers[0]]
+        if not names:
+            return self.lead, "The likeliest token's lead in log-probability"
+        if len(set(self.grid.answers)) > 1:
+            names = ["each prompt's first answer", "its second"][: len(names)]
+        if len(names) == 1:
+            return self.logprobs[..., 0], f"The log-probability of {names[0]}"
+        return self.logit_difference(), f"The logit difference between {names[0]} and {names[1]}"
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each run."""

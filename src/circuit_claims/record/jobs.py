@@ -1,26 +1,23 @@
 """Turns what the user asked for into jobs: each is one study on one subject, and becomes one run."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.files import explained, find, suggest
+from circuit_claims.files import explained, find
 from circuit_claims.lab.engines import Engines
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.replay import Replay
 from circuit_claims.record.reading import read_record
 from circuit_claims.record.schema import Record, Run
 from circuit_claims.spec.finding import load_study, parse_study
-from circuit_claims.spec.options import Dtype, Options
+from circuit_claims.spec.options import Options
 from circuit_claims.spec.study import Study
-from circuit_claims.spec.subject import Subject, load_subject, locate, shareable
+from circuit_claims.spec.subject import Subject, load_subject
 
 DEFAULT_SUBJECTS = ("gemma-2-2b", "gemma-2-2b-published", "smollm2-360m")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
 
 @dataclass(eq=False)
@@ -109,48 +106,3 @@ def check_checkpoints(found: list[Job]) -> None:
 
         for subject in checkpoints.values():
             check_checkpoint(subject)
-
-
-def load(
-    subject: str,
-    *,
-    study: str | None = None,
-    model: str | None = None,
-    device: str | None = None,
-    dtype: Dtype | None = None,
-    engine: str = "fast",
-    bos: bool | None = None,
-) -> Lab:
-    """The `lab` fixture, for a notebook.
-
-    `subject` is a built-in name, a subject file, a record, a model's hub id or a model's folder.
-    """
-    if dtype not in (None, *get_args(Dtype)):
-        raise ClaimsError(f"there is no dtype {dtype!r}: {suggest(str(dtype), get_args(Dtype))}")
-    options = Options(
-        _one(study and str(study)), (str(subject),), _one(model and str(model)), device, dtype, engine
-    )
-    asked = load_study(str(study)) if study else Study(name="notebook")
-    if _is_a_model(str(subject)):
-        if model:
-            raise ClaimsError(
-                f"model= keeps a subject's features, and {subject} has none: load {model} itself"
-            )
-        weights = locate(str(subject), Path.cwd())
-        job = Job(asked, Subject(name=shareable(weights), model=weights, dtype=dtype or "float32"), options)
-    else:
-        job = jobs(options, {study: asked})[-1]
-    if bos is not None and bos != job.subject.bos:
-        if job.replayed:
-            raise ClaimsError(f"{subject} is replayed, so its prompts cannot change: leave out bos=")
-        with explained("load"):
-            job.subject = Subject.model_validate(dict(job.subject) | {"bos": bos})
-    return job.lab(Engines())
-
-
-def _is_a_model(name: str) -> bool:
-    """A folder with a model's or an adapter's config, or else an `owner/name` that is no file here."""
-    path = Path(name).expanduser()
-    if path.exists():
-        return (path / "config.json").exists() or (path / "adapter_config.json").exists()
-    return bool(_HUB_ID.fullmatch(name)) and path.suffix.lower() not in (".toml", ".json")

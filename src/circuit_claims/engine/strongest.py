@@ -1,0 +1,26 @@
+"""The features that are most active at one token."""
+
+from collections.abc import Collection
+
+import torch
+
+from circuit_claims.engine.fast import FastEngine
+from circuit_claims.engine.reading import finite, short
+from circuit_claims.models.tokens import Tokens
+from circuit_claims.spec.request import Feature
+
+
+@torch.no_grad()
+def strongest(engine: FastEngine, tokens: Tokens, layers: Collection[int], top: int) -> dict[Feature, float]:
+    """At the last of these tokens, by absolute activation. One layer's encoder is in memory at a time."""
+    if len(tokens) <= engine.checkpoint.silent_positions:
+        return {}
+    found: dict[Feature, float] = {}
+    for layer, [inputs] in engine.trace([tokens], layers, [engine.dictionary.input_hook]).items():
+        activations = finite(engine.dictionary.encoder(layer)(inputs.to(engine.device))[0].float())
+        indices = activations.abs().topk(min(top, len(activations))).indices
+        values = activations[indices].tolist()
+        found |= {
+            (layer, i): short(value) for i, value in zip(indices.tolist(), values, strict=True) if value
+        }
+    return dict(sorted(found.items(), key=lambda each: (-abs(each[1]), each[0]))[:top])

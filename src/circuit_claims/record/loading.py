@@ -1,0 +1,99 @@
+"""`load`, which gives a notebook the lab that a claim test has."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import explained, find, suggest
+from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.lab import Lab
+from circuit_claims.record.jobs import Job, jobs
+from circuit_claims.spec.finding import load_study
+from circuit_claims.spec.options import Dtype, Options
+from circuit_claims.spec.study import Study
+from circuit_claims.spec.subject import Subject, locate, shareable
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+(@.+)?")
+_SUFFIXES = (".toml", ".json")
+"""Of a subject file and of a record."""
+_MODEL_FILES = ("config.json", "adapter_config.json")
+
+
+def load(
+    subject: str | Path,
+    *,
+    study: str | Path | None = None,
+    model: str | Path | None = None,
+    transcoders: str | Path | None = None,
+    device: str | None = None,
+    dtype: Dtype | None = None,
+    engine: str = "fast",
+    bos: bool | None = None,
+) -> Lab:
+    """The `lab` fixture, for a notebook.
+
+    `subject` is a built-in name, a subject file, a record, a model's hub id or a model's folder.
+    A bare model's features are its neurons, or those of `transcoders`.
+    """
+    if dtype not in (None, *get_args(Dtype)):
+        raise ClaimsError(f"there is no dtype {dtype!r}: {suggest(str(dtype), get_args(Dtype))}")
+    studies, models = ((str(each),) if each else () for each in (study, model))
+    options = Options(studies, (str(subject),), models, device, dtype, engine)
+    asked = load_study(str(study)) if study else Study(name="notebook")
+    if _is_a_model(str(subject)):
+        if model:
+            raise ClaimsError(
+                f"model= keeps a subject's features, and {subject} has none: load {model} itself"
+            )
+        weights, dictionary = (
+            locate(str(each), Path.cwd()) if each else "" for each in (subject, transcoders)
+        )
+        bare = Subject(
+            name=shareable(weights), model=weights, transcoders=dictionary or None, dtype=dtype or "float32"
+        )
+        job = Job(asked, bare, options)
+    elif transcoders:
+        raise ClaimsError(
+            f"{subject} has its own features: transcoders= goes with a model's hub id or folder"
+        )
+    else:
+        job = jobs(options, {str(study) if study else None: asked})[-1]
+    if bos is not None and bos != job.subject.bos:
+        if job.replayed:
+            raise ClaimsError(f"{subject} is replayed, so its prompts cannot change: leave out bos=")
+        with explained("load"):
+            job.subject = Subject.model_validate(dict(job.subject) | {"bos": bos})
+    lab = job.lab(Engines())
+    lab.remembers_failures = False
+    return lab
+
+
+def _is_a_model(name: str) -> bool:
+    """A folder with a model's or an adapter's config, or else an `owner/name` that is no file here."""
+    path = Path(name).expanduser()
+    if _holds_a_model(path):
+        return True
+    if not path.exists() and _HUB_ID.fullmatch(name) and path.suffix.lower() not in _SUFFIXES:
+        return True
+    try:
+        found = find(name, "fixtures", "subject")
+    except ClaimsError as error:
+        owner = " (A model on the hub needs its owner, as in openai-community/gpt2.)"
+        raise ClaimsError(
+            f"{error}{owner if name == path.name and path.suffix not in _SUFFIXES else ''}"
+        ) from None
+    if found.is_dir() and not (found / "record.json").exists():
+        with explained(name):
+            inside = sorted(each.name for each in found.iterdir() if _holds_a_model(each))
+        remedy = (
+            f"Name one of its folders: {', '.join(inside[:5])}"
+            if inside
+            else "Name a model's or a run's folder"
+        )
+        raise ClaimsError(f"{name} holds no {', '.join(_MODEL_FILES)} or record.json. {remedy}")
+    return False
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _MODEL_FILES)
