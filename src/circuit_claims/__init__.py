@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from circuit_claims.errors import ClaimsError, NotTested, Refuted
     from circuit_claims.lab.lab import Lab
     from circuit_claims.lab.outcome import Outcome, every, exceeds, require
+    from circuit_claims.lab.printed import matches_printed
     from circuit_claims.lab.result import Result
     from circuit_claims.record.loading import load
     from circuit_claims.spec.charts import Heatmap, Table
@@ -39,6 +40,7 @@ __all__ = [
     "every",
     "exceeds",
     "load",
+    "matches_printed",
     "register",
     "require",
 ]
@@ -49,6 +51,7 @@ _MODULES = (
     "spec.charts",
     "spec.finding",
     "lab.outcome",
+    "lab.printed",
     "lab.result",
     "lab.lab",
     "record.loading",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circuit_claims import Outcome
+from circuit_claims import Outcome, matches_printed
 
 RESAMPLES = 2000
 MEANS_WITHIN, SHARES_WITHIN = 0.25, 0.10
@@ -33,24 +33,15 @@ def estimate(*columns, of=lambda mean: mean):
 
 
 def mean_replicates(ours, published):
-    return _within(ours, published, MEANS_WITHIN * published, ".2f")
+    return _replicates(ours, published, MEANS_WITHIN * published)
 
 
 def share_replicates(ours, published):
-    return _within(ours, published, SHARES_WITHIN, ".1%")
+    return _replicates(ours, f"{published:.1%}", SHARES_WITHIN)
 
 
-def _within(ours, published, allowed, form):
-    low, high = published - allowed, published + allowed
-    observed = f"{ours.written(form)}; the paper has {published:{form}}"
-    inside = min(ours.low - low, high - ours.high)
-    rule = f"the 95% interval lies between {low:{form}} and {high:{form}}"
-    outcome = Outcome(inside >= 0, rule, round(inside, 6), observed).showing(
-        published=published, **ours._asdict()
-    )
-    if inside < 0 and ours.high >= low and ours.low <= high:
-        return outcome.inconclusive(f"the interval is partly outside {low:{form}} to {high:{form}}")
-    return outcome
+def _replicates(ours, printed, within):
+    return matches_printed(ours.value, printed, "the paper", within=within, interval=(ours.low, ours.high))
 
 
 def is_positive(gap, rule, observed):

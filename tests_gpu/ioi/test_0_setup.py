@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuit_claims import Request, Table, every, exceeds
+from circuit_claims import Request, Table, every, matches_printed
 
 pytestmark = pytest.mark.claim(finding="ioi", subject="gpt2", origin="setup")
 TOLERANCE = 0.002
@@ -23,7 +23,7 @@ def test_the_notebooks_logit_differences_come_out(lab, study, check):
     outcomes, gaps = [], []
     for row, result in zip(rows, results, strict=True):
         ours, printed = result.logit_difference(row["right"], row["wrong"]), row["logit_difference"]
-        outcomes.append(exceeds(TOLERANCE, abs(ours - printed), "", f"{ours:.4f} against {printed}"))
+        outcomes.append(matches_printed(ours, printed, "the notebook", within=TOLERANCE))
         gaps.append([row["prompt"], printed, round(ours, 4)])
     table = Table(
         caption="The notebook's logit differences.", columns=["prompt", "printed", "here"], cells=gaps
