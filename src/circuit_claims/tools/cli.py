@@ -43,6 +43,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command("verify", "run the claims, from any folder; other arguments (-k, -m, -n) go to pytest", *OPTIONS)
 
+    new = command("new", "write a small finding that runs as it stands, to change into your own")
+    new.add_argument("folder", type=Path, metavar="NAME", help="the finding's name, and a new folder")
+
     discover = command("discover", "find each group's features, and write a subject file", "device", "dtype")
     discover.add_argument("--study", default="currency", metavar="S", help="default: currency")
     source = discover.add_mutually_exclusive_group(required=True)

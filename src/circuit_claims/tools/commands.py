@@ -35,6 +35,15 @@ def verify(arguments: Namespace) -> int:
         return pytest.main([*words, *arguments.rest])
 
 
+def new(arguments: Namespace) -> None:
+    from circuit_claims.tools.starting import start
+
+    folder = arguments.folder.expanduser()
+    for path, purpose in start(folder).items():
+        print(printable(f"{path}: {purpose}"))
+    print(printable(f"Run it on GPT-2 (a 550 MB download) with: {shlex.join(['pytest', str(folder)])}"))
+
+
 def _subject(arguments: Namespace) -> Subject:
     """The model and dictionary that the arguments name."""
     here, given = Path.cwd(), vars(arguments)
