@@ -1,5 +1,8 @@
 """`circuit-claims new`. tests/examples.py runs what it writes on the real GPT-2."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,3 +46,12 @@ def test_a_bad_name_writes_nothing(cli, name, message):
     done = cli("new", name)
     assert (done.code, message in done.text) == (2, True)
     assert [path.as_posix() for path in sorted(Path().rglob("*"))] == ["taken", "taken/notes"]
+
+
+def test_a_reader_that_has_left_gets_no_traceback():
+    read, write = os.pipe()
+    os.close(read)
+    with os.fdopen(write, "wb") as pipe:
+        command = [sys.executable, "-m", "circuit_claims", "new", "mine"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (done.stderr, Path("mine/study.toml").exists()) == (b"", True)

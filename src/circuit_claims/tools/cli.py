@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
@@ -120,7 +121,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     from circuit_claims.views.words import printable
 
     try:
-        return int(getattr(commands, arguments.command)(arguments) or 0)
+        code = int(getattr(commands, arguments.command)(arguments) or 0)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # as in `cite | head`. Python flushes again at exit, so that goes nowhere
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ClaimsError, NotTested) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
