@@ -2,6 +2,7 @@
 
 import re
 
+from circuit_claims.plugin.shared import be_brief
 from circuit_claims.spec.options import OPTIONS
 
 
@@ -20,4 +21,7 @@ def pytest_configure(config):
     if config.args_source == config.ArgsSource.TESTPATHS:
         option = config.option
         claims = re.search(r"(?<!not )\b(gpu|beyond)\b|not beyond", option.markexpr)
-        config.args = ["tests_gpu" if claims or option.claims_subject or option.claims_study else "tests"]
+        config.args = ["tests"]
+        if claims or option.claims_subject or option.claims_study:
+            config.args = ["tests_gpu"]
+            be_brief(config)

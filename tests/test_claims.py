@@ -126,7 +126,7 @@ def test_a_swap_that_negation_alone_gives_is_confounded_and_one_already_there_is
 
 
 def test_a_refutation_reads_alone(verify, tmp_path):
-    text = verify(*planted.build(tmp_path, weak_injection=True), "-k", "headline").text
+    text = verify(*planted.build(tmp_path, weak_injection=True), "-k", "headline", "-vv").text
     for part in ("'in Manchester:'", "set 1/2 1/3 at position -1 to -2 x clean", "on 'in Mumbai:'"):
         assert part in text
     assert "required: the prediction is INR" in text

@@ -74,7 +74,7 @@ def test_a_finding_of_ones_own(options, run_pytest, cli):
     assert (done.code, done.record.status) == (0, "complete")
     assert done.verdicts() == dict.fromkeys(["rupees", "any-preposition", "as-printed"], "holds")
     assert list(done.cases("rupees")) == ["Pune", "Jaipur"]
-    assert "For the rupees study of A. Author" in cli("cite", "out").text
+    assert "One claim in A. Author" in cli("cite", "out").text
     assert cli("report", "out", "--svg=figures").code == 0
     assert [path.name for path in Path("figures").iterdir()] == ["rupees-mine-heatmap-0.svg"]
     assert run_pytest("-m", "not beyond").verdicts() == {"rupees": "holds", "as-printed": "holds"}

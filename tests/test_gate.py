@@ -121,13 +121,10 @@ def test_a_sound_set_up_alone_is_no_result(verify, options):
 def test_a_study_that_leaves_out_claims_says_so_in_every_view(verify, cli):
     done = verify(*vary_currency(claims=["baseline", "headline"]))
     verify("--subject=out", out="again")
-    views = [
-        done.text,
-        cli("cite", "out").text,
-        cli("cite", "again").text,
-        Path("out/report.html").read_text(),
-    ]
-    assert all("the study leaves out 9 of its finding" in view and "swap-erases" in view for view in views)
+    for view in (done.text, Path("out/report.html").read_text()):
+        assert "the study leaves out 9 of its finding" in view
+        assert "swap-erases" in view
+    assert all("9 more were left out" in cli("cite", folder).text for folder in ("out", "again"))
 
 
 def test_a_copy_that_drops_the_failing_cities_is_not_cited_as_the_post(verify, cli):

@@ -177,7 +177,8 @@ def test_an_inconclusive_case_keeps_its_figures_and_its_claim_from_holding(optio
     done = run_pytest()
     near = done.cases("edge")["near"]
     assert (done.verdicts(), near.holds, near.charts[0].caption) == ({"edge": "not-tested"}, None, "near")
-    assert "edge was not tested (1 of 2 measured, but inconclusive)" in cli("cite", "out").text
+    assert "inconclusive (in 1 of 2 cases)" in done.text
+    assert "is inconclusive" in cli("cite", "out").text
 
 
 @pytest.mark.parametrize("edit", ["scale=10", "scale=10, position=0", "value=0"])
@@ -249,7 +250,7 @@ def test_ordinary_tests_after_a_claim_see_none_of_our_fixtures(options, run_pyte
                 request.getfixturevalue("lab")
     """)
     done = run_pytest("-p", "their_plugin", "-p", "no:xdist", "--strict-markers", apart=True)
-    assert (done.code, "2 passed" in done.text, done.verdicts()) == (0, True, {"first": "holds"})
+    assert (done.code, "1 passed, 1 held" in done.text, done.verdicts()) == (0, True, {"first": "holds"})
 
 
 def test_verify_runs_without_xdist(verify):

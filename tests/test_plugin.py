@@ -89,11 +89,11 @@ def test_snapshots_lie_beside_the_subject_and_catch_a_change(verify, options, tm
     assert (done.code, "planted has no snapshots" in done.text) == (0, True)
     assert verify(*options, "--snapshot-update").code == 0
     assert sorted(snapshots()) == ["Delhi.json", "London.json", "Manchester.json", "Mumbai.json"]
-    assert "4 passed" in verify(*options, "-k", "snapshot").text
+    assert "4 held" in verify(*options, "-k", "snapshot").text
     assert verify(*options, "--dtype", "bfloat16", "-k", "snapshot").code == 0
     planted.build(tmp_path, negation_overshoots=True)
     done = verify(*options, "-k", "snapshot")
-    assert (done.code, "refuted: snapshot[Delhi]" in done.text) == (1, True)
+    assert (done.code, "refuted snapshot[Delhi]" in done.text) == (1, True)
     assert (
         done.verdicts()["snapshot"]
         == verify("--subject=out", out="again").verdicts()["snapshot"]

@@ -2,7 +2,6 @@
 
 import getpass
 import json
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -93,7 +92,7 @@ def test_a_replay_is_labelled_and_names_its_source(verify, cli, options):
     assert "(replayed)" in replayed.text
     assert replayed.record.runs[0].provenance.engine is None
     assert (
-        f"replayed from record sha256:{original.record.digest()[:16]}, with no model run"
+        f"replayed from record sha256:{original.record.digest()[:12]} of planted-model, with no model run"
         in cli("cite", "again").text
     )
 
@@ -159,7 +158,9 @@ def test_a_citation_has_what_qualifies_each_verdict(verify, cli, tmp_path):
     Path("study.toml").write_text(tomlkit.dumps(planted.STUDY | {"scales": {"inject": 0}}))
     Path("planted.toml").write_text('seen = ["Delhi"]\n' + Path("planted.toml").read_text())
     verify(*options)
-    assert re.search(r"swap was refuted: 2 of 4 hold \(2 confounded, 1 seen", cli("cite", "out").text)
+    text = cli("cite", "out").text
+    assert "swap: 2 of 4 hold, 2 confounded" in text
+    assert "feature selection saw 1 tested member" in text
 
 
 def test_no_run_destroys_another_even_at_the_same_time(verify, options, tmp_path):
@@ -200,8 +201,8 @@ def test_a_citation_says_what_failed_and_what_was_not_checked(verify, cli, tmp_p
         done.record.digest(),
         "no evidence about a real model",
         "not compared with circuit-tracer",
-        "baseline was refuted: 3 of 4 hold",
-        "swap-erases holds: 3 of 3 (1 not tested)",
+        "baseline: 3 of 4 hold",
+        "hold (4 with untested cases",
         "@misc{",
     ):
         assert part in text

@@ -32,13 +32,12 @@ def test_a_negative_sum_is_not_above_zero(tmp_path):
 
 
 @pytest.mark.parametrize("flaws", [{"inert": True}, {"misdirected": True}, {"weak_injection": True}])
-def test_what_an_edit_spares_or_beats_is_tested_only_where_it_does_something(verify, cli, tmp_path, flaws):
+def test_what_an_edit_spares_or_beats_is_tested_only_where_it_does_something(verify, tmp_path, flaws):
     verdicts = verify(*planted.build(tmp_path, **flaws), "-k", "not parity", marks="gpu").verdicts()
     vacuous = ["negation-spares", "negation-beats-zeroing", "negate-alone", "dose-response"]
     vacuous += ["beats-random-negation", "beats-random-swap", "beats-mean-difference"]
     assert [id for id in vacuous if verdicts[id] == "holds"] == []
     assert (verdicts["negation-spares"], verdicts["negation-beats-zeroing"]) == ("not-tested", "not-tested")
-    assert "negation-spares holds" not in cli("cite", "out").text
 
 
 def test_a_model_that_cannot_do_the_task_refutes_no_swap_and_gives_nothing_to_discover(verify, cli, options):
@@ -56,8 +55,8 @@ def test_members_that_already_give_the_target_are_counted_as_not_tested_everywhe
     options = planted.build(tmp_path, fallback="GBP", forgets="Delhi")
     done = verify(*options, "-k", "templates", marks="gpu")
     assert done.cases("other-templates")["other"].untested == ["Delhi-United Kingdom"]
-    assert "holds: 1 of 1 (1 part not tested)" in done.text
-    assert "other-templates holds: 1 of 1 (1 part not tested)" in cli("cite", "out").text
+    assert "holds (1 part not tested)" in done.text
+    assert "added controls holds (with untested cases)" in cli("cite", "out").text
     assert "1 part not tested" in (done.folder / "report.html").read_text()
 
 

@@ -52,8 +52,8 @@ def test_the_committed_record_keeps_its_digest_and_verdicts_and_replays(verify, 
     )
     citation = cli("cite", path).text
     assert CITED in citation
-    assert "2 misses and 1 pass within one bfloat16 step" in citation
-    assert "1 of 18 of the added controls was tested" in citation
+    assert "2 misses and 1 pass within rounding" in citation
+    assert "1 of 18 added controls holds and 17 were not tested" in citation
 
 
 def test_a_format_1_digest_outlasts_spacing_and_the_order_of_fields():
@@ -108,7 +108,8 @@ def test_a_mended_rule_shows_both_verdicts_and_is_no_edit(verify, cli, name, cla
     assert done.record.runs[-1].claim(claim).was == "holds"
     assert f"the rule of {claim} has changed" in done.text
     assert "the record says" not in done.text
-    assert f"{claim} was not tested (the rule changed: it was stored as holds)" in cli("cite", "out").text
+    assert "the rule changed: it was stored as holds" in Path("out/report.html").read_text()
+    assert re.search(r"not tested \((\d )?under a changed rule\)", cli("cite", "out").text)
     assert verify("--subject", "out", out="again").record.runs[-1].claim(claim).was == "holds"
 
 

@@ -6,80 +6,16 @@ import random
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuit_claims.files import sha256
 from circuit_claims.record import verdicts
 from circuit_claims.record.comparison import compare
 from circuit_claims.record.reading import read_record
-from circuit_claims.record.schema import Case, Claim, Provenance, Record, Run, serialise
-from circuit_claims.spec.subject import KNOWN, Subject
-from circuit_claims.views import cite, terminal
+from circuit_claims.views import cite, table, words
 from tests.kit import planted
-
-seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-LOSSES = {
-    "deselected": {"holds": None, "ran": False},
-    "precondition": {"holds": None},
-    "doubt": {"holds": None, "marks": ["untrusted"]},
-    "absent": {"holds": None, "marks": ["absent"]},
-}
-"""The ways in which a case can go untested."""
-STATES = [{"holds": True}, {"holds": True}, {"holds": False}, *LOSSES.values()]
-
-
-@st.composite
-def claims(draw):
-    found = []
-    for number, origin in enumerate(
-        draw(st.lists(st.sampled_from(["source", "control", "user", "setup"]), min_size=1, max_size=3))
-    ):
-        states = draw(
-            st.lists(
-                st.tuples(st.sampled_from(STATES), st.sampled_from([None, None, *KNOWN])),
-                min_size=1,
-                max_size=4,
-            )
-        )
-        cases = [
-            Case(id=str(i), member=None, margin=None, known=known, **state)
-            for i, (state, known) in enumerate(states)
-        ]
-        found.append(
-            Claim(id=f"claim-{number}", verdict="not-tested", origin=origin, wording="", cases=cases)
-        )
-    return found
-
-
-def run_of(claims, name="base", base=None):
-    study, subject = {"name": "drawn"}, Subject(name=name, model="owner/model")
-    hashes = {"study_sha256": study, "subject_sha256": subject.model_dump(exclude_defaults=True)}
-    hashes = {key: sha256(serialise(value)) for key, value in hashes.items()}
-    provenance = Provenance(time="2027", command="", versions={}, tests_sha256={}, seed=0, **hashes)
-    parts = {
-        "provenance": provenance,
-        "resolved_study": study,
-        "resolved_subject": subject,
-        "measurements": [],
-    }
-    return Run(study="drawn", subject=name, replayed=False, base=base, claims=claims, **parts)
-
-
-def record_of(*runs):
-    record = Record(format=2, status="complete", runs=[run.model_copy(deep=True) for run in runs])
-    for _, claim, verdict in verdicts.verdicts(record):
-        claim.verdict = verdict
-    record.status = verdicts.status(record)
-    return record
-
-
-def changed(claims, change):
-    """A copy in which `change` gives each case's new fields."""
-    return [
-        c.model_copy(update={"cases": [case.model_copy(update=change(case)) for case in c.cases]})
-        for c in claims
-    ]
+from tests.kit.records import LOSSES, STATES, changed, claims, record_of, run_of, seeded
 
 
 @seeded
@@ -151,7 +87,7 @@ def test_a_record_reads_back_with_one_digest_however_its_keys_are_ordered(found,
     again = read_record(Path("r.json"))
     assert (again.digest(), again.runs) == (sha256(record.dumps()), record.runs)
     held = sum(claim.verdict == "holds" for claim in found and again.runs[0].claims)
-    assert sum(" holds: " in line for line in terminal.table(again.runs)) == held
+    assert sum("  holds" in line for line in table.table(again.runs, words.ORIGINS)) == held
     assert record.digest() in cite.citation(again)
 
 

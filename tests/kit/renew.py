@@ -6,14 +6,14 @@ import re
 from circuit_claims.files import SUITE
 from circuit_claims.record.reading import read_record
 from circuit_claims.record.schema import schema
-from circuit_claims.views import terminal
+from circuit_claims.views import table as verdict_table
 
 RECORD = SUITE / "docs" / "smollm2-360m.record.json"
 TABLE = re.compile(r"(?<=<!-- table -->\n```text\n).*?(?=\n```)", re.DOTALL)
 
 
 def table():
-    return "\n".join(terminal.table(read_record(RECORD).runs))
+    return "\n".join(verdict_table.table(read_record(RECORD).runs, ["source"], width=120))
 
 
 if __name__ == "__main__":

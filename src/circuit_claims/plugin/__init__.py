@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import pytest
 
-from circuit_claims.plugin.shared import COLLECTED, MARKER, REPEAT, UPDATE, has_its_own_marker
+from circuit_claims.plugin.shared import COLLECTED, MARKER, STATUS, UPDATE, be_brief, has_its_own_marker
 from circuit_claims.spec.options import OPTIONS
 
 
@@ -25,6 +25,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
         named = config.args if config.args_source == config.ArgsSource.ARGS else []
         config.args = [str(SUITE_TESTS), *named]
+        if not named:
+            be_brief(config)
 
 
 class _Waiting:
@@ -67,8 +69,14 @@ class _Waiting:
         )
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("not tested", "-", "NOT TESTED") if getattr(report, REPEAT, False) else None
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> pytest.TestShortLogReport | None:
+        if not hasattr(report, STATUS):
+            return None
+        category, letter, word = getattr(report, STATUS)
+        # A claim's dot is printed before its verdict is known, so it has no colour.
+        return pytest.TestShortLogReport(
+            category, letter, word if self.config.option.verbose > 0 else (word, {})
+        )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, UPDATE) and not hasattr(self.config, "workerinput"):

@@ -86,7 +86,7 @@ def _claims(planned: list[Planned]) -> list[Claim]:
 
 def _inherit(run: Run, stored: Run, without_controls: bool) -> None:
     """A replay is never more complete than its source, and drops none of its cases unsaid."""
-    run.source, run.error = stored.source, stored.error
+    run.source, run.error, run.printed = stored.source, stored.error, stored.printed
     run.incomplete = stored.incomplete or run.incomplete
     run.left_out = list(dict.fromkeys(stored.left_out + run.left_out))
     run.caveats = list(dict.fromkeys(stored.caveats + run.caveats))

@@ -1,5 +1,6 @@
 """Gathers results, from this process or from xdist's workers. At the end it writes the record and sets the exit code."""
 
+import shlex
 from collections.abc import Generator
 from pathlib import Path
 
@@ -8,11 +9,12 @@ from pydantic import BaseModel, JsonValue
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import write
+from circuit_claims.plugin.shared import BRIEF
 from circuit_claims.record import verdicts
 from circuit_claims.record.schema import Case, Claim, Record, Run
 from circuit_claims.record.store import rescue, reserve, save
 from circuit_claims.spec.request import Measurement
-from circuit_claims.views import terminal, words
+from circuit_claims.views import table, terminal, words
 
 
 class Update(BaseModel):
@@ -24,6 +26,7 @@ class Update(BaseModel):
     case: Case | None = None
     error: str | None = None
     measurements: list[Measurement] = []
+    printed: list[Measurement] = []
     derived: dict[str, JsonValue] = {}
     setup: dict[str, JsonValue] = {}
     snapshots: dict[Path, str] = {}
@@ -44,6 +47,7 @@ class Recorder:
         self._places: dict[tuple[int, str, str], tuple[Claim, int]] = {}
         self._snapshots: dict[Path, str] = {}
         self._summary: list[str] = []
+        self._has_the_last_word = False
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Recorder":
@@ -67,6 +71,7 @@ class Recorder:
                 claim.cases[index] = update.case
             run.error = run.error or update.error
             run.measurements += update.measurements
+            run.printed += update.printed
             run.derived |= update.derived
             if update.setup:
                 run.provenance = run.provenance.model_copy(update=update.setup)
@@ -86,16 +91,32 @@ class Recorder:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         record = self.record()
         # pytest's own code stands if it was interrupted, or if some other test failed.
-        session.exitstatus = session.exitstatus or verdicts.exit_code(record, self.strict)
+        code = verdicts.exit_code(record, self.strict)
+        session.exitstatus = session.exitstatus or code
         try:
             path = save(record, self.folder, _render)
             shown = path.relative_to(self.start) if path.is_relative_to(self.start) else path
-            self._summary = [*terminal.summary(record, self.strict), f"{record.status} record: {shown}"]
-            self._summary.append(f"report: {shown.with_name('report.html')}")
+            self._summarise(session.config, record, shown, decides=session.exitstatus == code)
             self._write_snapshots(passed=not session.exitstatus)
         except ClaimsError as error:
             self._summary += [f"error: {error}", rescue(record)]
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _summarise(self, config: pytest.Config, record: Record, path: Path, decides: bool) -> None:
+        """`decides`: whether the exit code is the record's, and not that of an interruption or another test."""
+        reporter = config.pluginmanager.get_plugin("terminalreporter")
+        width = config.get_terminal_writer().fullwidth if reporter and reporter.isatty else table.WIDTH
+        summary = terminal.Summary(record, self.strict, config.option.verbose > 0, width)
+        self._summary = summary.lines()
+        self._summary += [f"{record.status} record: {path}", f"report: {path.with_name('report.html')}"]
+        if decides:
+            subjects = config.option.claims_subject or []
+            subject = subjects[0] if len(subjects) == 1 and subjects[0].endswith(".toml") else "SUBJECT.toml"
+            accept = shlex.join(["circuit-claims", "accept", str(path.parent), "--subject", subject])
+            self._summary += summary.ending(accept)
+        self._has_the_last_word = decides and not any(
+            reporter.stats.get(category) for category in ("failed", "error") if reporter
+        )
 
     def _write_snapshots(self, passed: bool) -> None:
         if passed:
@@ -107,9 +128,14 @@ class Recorder:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
         yield  # the table comes last, below pytest's own summaries
-        terminalreporter.section("claims")
+        if BRIEF not in terminalreporter.config.stash or not self._has_the_last_word:
+            terminalreporter.section("claims")
         for line in self._summary:
             terminalreporter.line(words.printable(line))
+        if self._has_the_last_word and BRIEF in terminalreporter.config.stash:
+            terminalreporter.config.option.verbose = (
+                -2
+            )  # as -qq does, which leaves out pytest's count of cases
 
 
 def _render(record: Record) -> str:

@@ -17,10 +17,12 @@ from circuit_claims.plugin.judging import Attempt, private, reconciled
 from circuit_claims.plugin.planned import PLANNED, Planned
 from circuit_claims.plugin.planning import planned_runs
 from circuit_claims.plugin.recorder import Recorder, Update
-from circuit_claims.plugin.shared import REPEAT, UPDATE
+from circuit_claims.plugin.shared import STATUS, UPDATE
+from circuit_claims.plugin.status import TOLD, status
 from circuit_claims.record import verdicts
 from circuit_claims.record.jobs import Job
 from circuit_claims.record.schema import Case, Run
+from circuit_claims.spec.request import Measurement
 from circuit_claims.views.words import printable
 
 
@@ -55,6 +57,8 @@ class Runner:
         self._plan_sent = False
         self._sent: dict[Job, _Counts] = {}
         self._told: set[tuple[Job, str]] = set()
+        self._opened: set[tuple[Job, str]] = set()
+        """The claims of which a case has been reported."""
         self._stored: dict[tuple[Job, str, str], Case] = {}
         self._judged: dict[_CaseKey, Case] = {}
         self._item: pytest.Item | None = None
@@ -186,9 +190,11 @@ class Runner:
         vars(report).pop("wasxfail", None)
         if attempt.error:  # a subject that cannot load says so once
             report.outcome, report.longrepr = "failed", printable(attempt.error)
-            setattr(report, REPEAT, (planned.job, attempt.error) in self._told)
+            if (planned.job, attempt.error) in self._told:
+                setattr(report, STATUS, tuple(TOLD))
             self._told.add((planned.job, attempt.error))
-        elif difference := self._failing_difference(planned, case):
+            return
+        if difference := self._failing_difference(planned, case):
             report.outcome, report.longrepr = "failed", explain(item, attempt.outcome, case, difference)
         elif case.holds:
             report.outcome, report.longrepr = "passed", None
@@ -198,6 +204,9 @@ class Runner:
         else:
             report.outcome, report.longrepr = "skipped", None
             report.wasxfail = printable(f"refuted: {case.observed}")
+        claim = planned.job, planned.claim.id
+        setattr(report, STATUS, tuple(status(self.config, case, report.failed, claim not in self._opened)))
+        self._opened.add(claim)
 
     def _failing_difference(self, planned: Planned, case: Case) -> verdicts.Difference | None:
         job = planned.job
@@ -221,6 +230,7 @@ class Runner:
             case=case,
             error=private(error) if error else None,
             measurements=lab.measurements[measurements:],
+            printed=_printed(lab, lab.measurements[measurements:]),
             derived=dict(islice(lab.derived.items(), derived, None)),
             setup=lab.setup if len(lab.measurements) > measurements else {},
             snapshots=self.snapshots,
@@ -230,3 +240,13 @@ class Runner:
             setattr(report, UPDATE, update.model_dump_json())
         else:
             Recorder.of(self.config).apply(update)
+
+
+def _printed(lab: Lab, measurements: list[Measurement]) -> list[Measurement]:
+    """The author's counterparts of these. If their file is bad, the claim that needs it says so."""
+    if lab.replayed or not lab.subject.compare_with:
+        return []
+    try:
+        return list(filter(None, map(lab.authors.counterpart, measurements)))
+    except ClaimsError:
+        return []

@@ -6,11 +6,18 @@ import pytest
 
 UPDATE = "circuit_claims_update"
 """The attribute of a test report in which a worker sends its results to xdist's controller."""
-REPEAT = "circuit_claims_repeat"
-"""Set on the report of an error that has been shown already. It still fails the run."""
+STATUS = "circuit_claims_status"
+"""The attribute of a test report that holds its `Status`, as a plain tuple."""
+BRIEF = pytest.StashKey[bool]()
 COLLECTED = pytest.StashKey[set[Path]]()
 """The files in which pytest has looked for tests."""
 MARKER = "claim(id, ...): a finding, judged by circuit-claims's `check` fixture"
+
+
+def be_brief(config: pytest.Config) -> None:
+    """For a run of claims alone: unless -v or -q says otherwise, pytest prints no header and no last line."""
+    if config.option.verbose == 0 and not config.option.collectonly:
+        config.option.verbose, config.stash[BRIEF] = -1, True
 
 
 def has_its_own_marker(config: pytest.Config) -> bool:

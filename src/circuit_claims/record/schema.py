@@ -109,6 +109,8 @@ class Run(_Part):
     derived: dict[str, JsonValue] = {}
     """Results that needed the weights but are not measurements, such as reconstruction errors."""
     measurements: list[Measurement]
+    printed: list[Measurement] = []
+    """What the subject's `compare_with` file gives for the same prompts and edits."""
 
     def claim(self, id: str) -> Claim | None:
         return next((claim for claim in self.claims if claim.id == id), None)

@@ -1,21 +1,22 @@
-"""A record as one accurate sentence for each run, and as BibTeX."""
+"""A record as one sentence for each run, and as BibTeX."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, get_args
 
 from pydantic import JsonValue
 
-from circuit_claims.record.schema import Origin, Record, Run
-from circuit_claims.views import words
+from circuit_claims.record.schema import Claim, Record, Run
+from circuit_claims.views import answer, words
 
-_CLAIMS: dict[Origin, str] = {
-    "source": "the study's claims",
-    "control": "the added controls",
-    "user": "the user's claims",
-    "setup": "the set-up checks",
-}
-_PARITY = {
-    "holds": "which matched circuit-tracer on these weights",
-    "refuted": "which DID NOT match circuit-tracer on these weights",
-    "not-tested": "not compared with circuit-tracer on these weights",
-}
+MOST_WORDS = 80
+_Optional = Literal[
+    "caveats", "note", "qualifiers", "source", "departures", "names", "wording", "counts", "provenance"
+]
+"""What a sentence says in full where there is room, most needed first. Otherwise it says that there is more."""
+_LONGEST_NAME = 3
+"""In words."""
+_OPENERS = {"A", "An", "Another", "It", "Its", "No", "Not", "Only", "The", "These", "This"}
 _TEX = {c: "\\" + c for c in "&%$#_"} | {
     "\\": r"\textbackslash{}",
     "{": r"\textbraceleft{}",
@@ -29,77 +30,124 @@ _TEX = {c: "\\" + c for c in "&%$#_"} | {
 }
 
 
-def _how(run: Run) -> str:
-    p = run.provenance
-    source = p.replay_of or {}
-    if run.replayed:
-        origin = f"record sha256:{str(source['digest'])[:16]}" if "digest" in source else "published figures"
-        return f"replayed from {origin}, with no model run"
-    if not p.engine:
-        return "with nothing measured"
-    parity = run.claim("engine-parity")
-    checked = (
-        "" if p.engine == "circuit-tracer" else f" ({_PARITY[parity.verdict if parity else 'not-tested']})"
-    )
-    return f"measured on {_model(p.model)} in {p.dtype} on {p.device} with the {p.engine} engine{checked}"
+def _name(text: str) -> str:
+    parts = text.split()
+    return " ".join(parts[:_LONGEST_NAME]) + "\u2026" * (len(parts) > _LONGEST_NAME)
 
 
-def _model(identity: JsonValue) -> str:
+def _as_a_clause(text: str) -> str:
+    """Sentences, to stand within one. A capital stays unless it is surely no name's."""
+    sentences = re.split(r"\.\s+(?=[A-Z])", text.strip().removesuffix("."))
+    return "; ".join(s[0].lower() + s[1:] if s.partition(" ")[0] in _OPENERS else s for s in sentences)
+
+
+def _model(run: Run, full: bool) -> str:
+    identity: JsonValue = run.provenance.model
     if not isinstance(identity, dict):
-        return "an unnamed model"
-    name = "@".join(filter(None, [str(identity.get("name")), str(identity.get("revision") or "")[:12]]))
-    return f"{name} (an adapter of {_model(identity['base'])})" if "base" in identity else name
+        return _name(run.resolved_subject.model.partition("@")[0])
+    name, base = _name(str(identity.get("name"))), identity.get("base")
+    return f"{name} (an adapter of {base.get('name')})" if full and isinstance(base, dict) else name
 
 
-def _findings(run: Run, origin: Origin) -> str | None:
-    """How many claims were tested and held, then each one that did not simply hold."""
-    claims = [claim for claim in run.claims if claim.origin == origin]
-    held = [claim for claim in claims if claim.verdict == "holds"]
-    undecided = [claim.id for claim in claims if words.qualifiers(claim, run) == [words.INCONCLUSIVE]]
-    tested = [claim for claim in claims if claim.verdict != "not-tested" or claim.id in undecided]
-    qualified = [claim for claim in claims if claim.verdict == "refuted" or words.qualifiers(claim, run)]
-    if not claims or (origin == "setup" and len(held) == len(claims) and not qualified):
-        return None
-    notes = [
-        f"{claim.id} {'' if claim in held else 'was '}{words.tally(claim, run)}"
-        for claim in qualified
-        if claim.id not in undecided
-    ]
-    untested = [claim.id for claim in claims if claim not in tested and claim not in qualified]
-    for state, ids in ((words.INCONCLUSIVE, undecided), ("not tested", untested)):
-        notes += [f"{state}: {', '.join(ids)}"] if ids else []
-    counts = f"{len(held)} of {len(claims)} of {_CLAIMS[origin]} held"
-    if len(tested) < len(claims):
-        were = "was" if len(tested) == 1 else "were"
-        counts = f"{len(tested)} of {len(claims)} of {_CLAIMS[origin]} {were} tested and {len(held)} held"
-    return f"{counts} [{'; '.join(notes)}]" if notes else counts
+def _how(run: Run, kept: set[_Optional]) -> str:
+    provenance, full = run.provenance, "provenance" in kept
+    model = _model(run, full)
+    if run.resolved_subject.figures:
+        how = f"replayed from published figures for {model}"
+    elif run.replayed and full:
+        digest = str((provenance.replay_of or {}).get("digest"))[:12]
+        how = f"replayed from record sha256:{digest} of {model}, with no model run"
+    elif run.replayed:
+        how = f"replayed from a record of {model}"
+    elif provenance.engine:
+        how = f"measured on {model}" + f" in {provenance.dtype}" * full
+    else:
+        how = f"with nothing measured on {model}"
+    note = run.resolved_subject.note
+    return f"{how} ({_as_a_clause(note)})" if note and "note" in kept else how
+
+
+def _subject(claims: list[Claim], run: Run, kept: set[_Optional]) -> str:
+    """How the sentence begins."""
+    is_cited = claims[0].origin == "source" and "source" in kept
+    place = run.source if is_cited and run.source else f"the study {_name(run.study)}"
+    if len(claims) > 1 or claims[0].origin == "source":
+        counted = f"Of {len(claims)} claims" if len(claims) > 1 else "One claim"
+        return f"{counted} in {place}"
+    [claim] = claims
+    wording = words.wording(claim).removesuffix(".") if "wording" in kept else ""
+    return f'The claim "{wording}"' if wording else f"The claim {_name(claim.id)}"
+
+
+def _findings(run: Run, kept: set[_Optional]) -> Iterator[str]:
+    details = [detail for detail in get_args(answer.Detail) if detail in kept]
+    cited, own, controls = (answer.of_origin(run, origin) for origin in ("source", "user", "control"))
+    if main := cited or own:
+        yield f"{_subject(main, run, kept)}, {_how(run, kept)}, {answer.clause(main, details=details)}"
+    else:
+        yield f"In the study {_name(run.study)}, {_how(run, kept)}, no claim was tested"
+    if run.left_out:
+        yield f"{len(run.left_out)} more {'was' if len(run.left_out) == 1 else 'were'} left out"
+    for claims, noun in ((own if cited else [], "further claim"), (controls, "added control")):
+        if claims:
+            whole = words.counted(len(claims), noun)
+            yield answer.clause(claims, whole, ["qualifiers"] if "qualifiers" in kept else [])
+
+
+def _limits(run: Run, kept: set[_Optional]) -> Iterator[str]:
+    if failed := answer.failed_checks(run):
+        yield failed[0] if "qualifiers" in kept else "the set-up FAILED"
+    if seen := words.seen(run):
+        yield f"feature selection saw {words.counted(len(seen), 'tested member')}"
+    if run.departures:
+        where = f" in: {', '.join(run.departures)}" if "departures" in kept else ""
+        yield f"the study differs from the source's{where}"
+    if "caveats" in kept:
+        yield from map(_as_a_clause, run.caveats)
+    if (run.caveats and "caveats" not in kept) or (run.resolved_subject.note and "note" not in kept):
+        yield "the record's caveats apply"
+    parity = run.claim("engine-parity")
+    compared = parity and parity.verdict != "not-tested"
+    if (
+        "provenance" in kept
+        and run.provenance.engine == "fast"
+        and run.resolved_subject.transcoders
+        and not compared
+    ):
+        yield "the engine was not compared with circuit-tracer"
+
+
+def _sentence(record: Record, run: Run, kept: set[_Optional]) -> str:
+    version = _name(run.provenance.versions.get("circuit-claims", ""))
+    status = {"complete": "", "partial": "partial ", "error": "failed "}[record.status]
+    found = "; ".join([*_findings(run, kept), *_limits(run, kept)])
+    return words.printable(
+        f"{found} (circuit-claims {version}, {status}record sha256:{record.digest()[:12]})."
+    )
 
 
 def sentence(record: Record, run: Run) -> str:
-    study = f"the {run.study} study" + (f" of {run.source}" if run.source else "")
-    note = f" [{run.resolved_subject.note}]" if run.resolved_subject.note else ""
-    findings = ", and ".join(filter(None, (_findings(run, origin) for origin in _CLAIMS)))
-    caveats = "".join(f"; {note}" for note in words.study_notes(run))
-    version = run.provenance.versions.get("circuit-claims")
-    status = "" if record.status == "complete" else f"; status: {record.status}"
-    return words.printable(
-        f"For {study}, on the subject {run.subject}{note}, {_how(run)}, {findings}{caveats} "
-        f"(circuit-claims {version}, record sha256:{record.digest()}{status})."
-    )
+    kept: set[_Optional] = set()
+    for part in get_args(_Optional):
+        if len(_sentence(record, run, kept | {part}).split()) <= MOST_WORDS:
+            kept.add(part)
+    return _sentence(record, run, kept)
 
 
-def citation(record: Record) -> str:
-    digest = record.digest()
-    sentences = [sentence(record, run) for run in record.runs]
+def bibtex(record: Record) -> str:
+    digest, studies = record.digest(), words.by_study(record.runs)
+    tested = (f"{study} on {words.joined([run.subject for run in runs])}" for study, runs in studies.items())
     fields = {
         "author": "The circuit-claims authors",
-        "title": "circuit-claims record: "
-        + "; ".join(f"{run.study} on {run.subject}" for run in record.runs),
+        "title": f"circuit-claims record: {'; '.join(tested)}",
         "year": "".join(run.provenance.time[:4] for run in record.runs[:1]),
-        "howpublished": f"Record sha256:{digest}",
-        "note": " ".join(sentences),
+        "note": f"sha256:{digest}",
     }
     escaped = {key: words.printable(text).translate(str.maketrans(_TEX)) for key, text in fields.items()}
     escaped["author"] = f"{{{escaped['author']}}}"
     body = "".join(f"  {key} = {{{text}}},\n" for key, text in escaped.items())
-    return "\n\n".join([*sentences, f"@misc{{circuit-claims-{digest[:12]},\n{body}}}"])
+    return f"@misc{{circuit-claims-{digest[:12]},\n{body}}}"
+
+
+def citation(record: Record) -> str:
+    return "\n\n".join([*(sentence(record, run) for run in record.runs), bibtex(record)])

@@ -84,11 +84,11 @@ def _section(title: str, lines: list[str]) -> list[str]:
     return [f"  {title}:{'' if lines else ' none'}", *(f"    {line}" for line in lines)]
 
 
-def against_base(record: Record, run: Run) -> list[str]:
-    """For a run under --model, in brief."""
+def against_base(record: Record, run: Run, numbers: bool = True) -> list[str]:
+    """For a run under --model, in brief. `numbers` adds those that moved most."""
     base = record.base_of(run)
     found = [each for each in verdicts.differences(record) if each.run is run and each.change != "unexpected"]
-    return _flips(base, run, found) + (_moves(base, run, shown=2) if base else [])
+    return _flips(base, run, found) + (_moves(base, run, shown=2) if base and numbers else [])
 
 
 def describe(comparison: Comparison, first: str, later: str) -> list[str]:

@@ -1,95 +1,191 @@
-"""The verdict table, its notes and the reason for the exit code, as plain text."""
+"""A record as plain text: the answer, the table, what was refuted, and why the exit code is what it is."""
 
-from itertools import zip_longest
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from textwrap import wrap
 
 from circuit_claims.record import verdicts
-from circuit_claims.record.schema import Case, Claim, Record, Run
-from circuit_claims.views import compare, words
+from circuit_claims.record.schema import Case, Claim, Mark, Origin, Record, Run
+from circuit_claims.record.verdicts import Difference
+from circuit_claims.views import answer, checkpoints, compare, table, words
 
 _CASES_SHOWN = 3
-_NAMES_SHOWN = 12
-_WIDTH = 90
-"""Of the cells of one row, together."""
+_FEW_CONTROLS = 3
+"""So many get rows in the table. More are summed up."""
+_JARGON: tuple[Mark, ...] = ("seen", "implied", "confounded")
 
 
-def table(runs: list[Run]) -> list[str]:
-    """One study: claims down, subjects across."""
-    rows = [
-        [runs[0].study, *(run.subject for run in runs)],
-        ["", *(f"({words.evidence(run)})" for run in runs)],
-    ]
-    width = max(30, _WIDTH // len(runs))
-    for origin, ids in words.sections(runs).items():
-        rows += [] if origin == "source" else [[], [f"{words.ORIGINS[origin]}:"]]
-        for id in ids:
-            cells = [wrap(words.tally(run.claim(id), run), width, subsequent_indent="  ") for run in runs]
-            rows += map(list, zip_longest([id], *cells, fillvalue=""))
-    rows = [[words.printable(cell) for cell in row] for row in rows]
-    widths = [max(len(row[i]) for row in rows if len(row) > 1) for i in range(len(runs) + 1)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+@dataclass
+class Summary:
+    record: Record
+    strict: bool = False
+    verbose: bool = False
+    width: int = table.WIDTH
+
+    def lines(self) -> list[str]:
+        studies = words.by_study(self.record.runs).values()
+        return [words.printable(line) for runs in studies for line in [*self._study(runs), ""]]
+
+    def ending(self, accept: str) -> list[str]:
+        """Why the exit code is what it is. `accept` is the command that would list this run's results."""
+        failing = [each for each in self._differences.values() if each.fails]
+        unlisted = [each for each in failing if each.change == "unexpected"]
+        code = verdicts.exit_code(self.record, found=self._differences.values())
+        reasons = ["the run ended in an error"] if self.record.status == "error" else []
+        if changed := len(failing) - len(unlisted):
+            worse = all(each.change != "other" for each in failing)
+            reasons.append(
+                f"{words.counted(changed, 'regression' if worse else 'change')} from the base model"
+            )
+        if unlisted:
+            reasons.append(
+                f"{words.counted(len(unlisted), 'case')} did not come out as the subject's file expects"
+            )
+        if not verdicts.tested_something(self.record):
+            reasons.append("nothing was tested")
+        lines = [f"Exit {code}: {words.joined(reasons) or self._why_it_passes()}."]
+        if informing := len(self._differences) - len(failing):
+            lines[0] += f" There {'is' if informing == 1 else 'are'} "
+            lines[0] += f"{words.counted(informing, 'difference')} that only --strict would fail on."
+        if failing and not self.verbose:
+            lines[0] += " -v shows each in full."
+        if any(map(_could_be_listed, unlisted)):
+            lines.append(f"To expect these results from now on: {accept}")
+        return lines
+
+    def _why_it_passes(self) -> str:
+        what = "the claims" if self.record.status == "complete" else "the cases that ran"
+        if any(run.base for run in self.record.runs):
+            return f"{what} are no worse than in the base model"
+        claims = (c for run in self.record.runs for c in run.claims if c.origin != "control")
+        if any(claim.verdict == "refuted" for claim in claims):
+            return f"{what} came out as the subject's file expects, refutations included"
+        return f"{what} came out as expected"
+
+    @cached_property
+    def _differences(self) -> dict[tuple[int, str, str], Difference]:
+        found = verdicts.differences(self.record, self.strict)
+        return {(id(each.run), each.claim, each.case): each for each in found}
+
+    def _study(self, runs: list[Run]) -> Iterator[str]:
+        source = next((run.source for run in runs if run.source), None)
+        yield from self._wrapped(f"The {runs[0].study} study" + (f", of {source}" if source else ""))
+        for run in runs:
+            yield from self._opening(run)
+        if sum(bool(run.base) for run in runs) > 1:
+            broken = checkpoints.breaks(self.record, runs[0].study)
+            yield from self._wrapped(*(f"{id} {checkpoints.describe(id, at)}." for id, at in broken.items()))
+        yield from self._wrapped(*(f"Note that {note}." for note in words.study_notes(runs)))
+        tabled = [run for run in runs if not self._is_abridged(run)]
+        origins: list[Origin] = list(words.ORIGINS) if self.verbose else ["source", "user"]
+        controls = (claim for run in runs for claim in answer.of_origin(run, "control"))
+        if len({claim.id for claim in controls if any(case.ran for case in claim.cases)}) <= _FEW_CONTROLS:
+            origins.append("control")
+        for start in range(0, len(tabled), table.MOST_RUNS):
+            yield from ["", *table.table(tabled[start : start + table.MOST_RUNS], origins, self.width)]
+        marks = words.marks_in(runs)
+        yield from self._wrapped(" ".join(f"{m.capitalize()}: {marks[m]}." for m in _JARGON if m in marks))
+        for run in runs:
+            worded = origins if table.has_wording(tabled, self.width) and run is tabled[0] else []
+            if notes := list(self._notes(run, origins, worded)):
+                yield from ["", *([f"{run.subject}:"] if len(runs) > 1 else []), *notes]
+
+    def _is_abridged(self, run: Run) -> bool:
+        """In a long sweep, a checkpoint has no column, and shows only the claims that first fail there."""
+        alike = sum(other.study == run.study for other in self.record.runs)
+        return bool(run.base) and alike > table.MOST_RUNS and not self.verbose
+
+    @cached_property
+    def _first_to_fail(self) -> dict[tuple[str, str], Run]:
+        """The checkpoint, by study and claim."""
+        failing = [each for each in self._differences.values() if each.fails and each.run.base]
+        return {(each.run.study, each.claim): each.run for each in reversed(failing)}
+
+    def _wrapped(self, *paragraphs: str, indent: str = "") -> Iterator[str]:
+        for text in map(words.printable, paragraphs):
+            yield from wrap(
+                text,
+                self.width,
+                initial_indent=indent,
+                subsequent_indent=indent + "  ",
+                break_on_hyphens=False,
+                break_long_words=False,
+            )
+
+    def _opening(self, run: Run) -> Iterator[str]:
+        yield from self._wrapped(answer.opening(run))
+        yield from self._wrapped(*words.about(run, self.record), indent="  ")
+        yield from [f"  error: {run.error}"] if run.error else []
+
+    def _notes(self, run: Run, tabled: Collection[Origin], worded: Collection[Origin]) -> Iterator[str]:
+        abridged = self._is_abridged(run)
+        doubts = dict.fromkeys(
+            case.why for claim in run.claims for case in claim.cases if "untrusted" in case.marks
+        )
+        yield from (f"not tested: {why}" for why in list(doubts)[:_CASES_SHOWN])
+        for claim in run.claims:
+            if not abridged or self._first_to_fail.get((run.study, claim.id)) is run:
+                yield from self._cases(run, claim, claim.origin in tabled, claim.origin in worded)
+            if changed := [case for case in claim.cases if case.was]:
+                was = [
+                    f"{case.id} was {words.said(case.was)} and is {words.outcome(case)}" for case in changed
+                ]
+                yield f"the rule of {claim.id} has changed since the record was made: {words.some(was)}"
+        if abridged:
+            return
+        if base := self.record.base_of(run):
+            yield from [f"against {base.subject}:", *compare.against_base(self.record, run, self.verbose)]
+        if "control" not in tabled:
+            yield from self._controls(run)
+        checks = [c for c in answer.of_origin(run, "setup") if words.tally(c, run) != "not tested"]
+        if checks and "setup" not in tabled:
+            yield from self._wrapped(f"Set-up: {'; '.join(f'{c.id} {words.tally(c, run)}' for c in checks)}.")
+
+    def _controls(self, run: Run) -> Iterator[str]:
+        yield from self._wrapped(*answer.controls(run))
+        refuted = [claim.id for claim in answer.of_origin(run, "control") if claim.verdict == "refuted"]
+        if refuted and not run.base:
+            yield from self._wrapped(f"refuted: {', '.join(refuted)}", indent="  ")
+
+    def _cases(self, run: Run, claim: Claim, tabled: bool, worded: bool) -> Iterator[str]:
+        """A line for each case that fails the run, and for those that explain a row of the table."""
+        failing, telling = [], []
+        for case in claim.cases:
+            difference = self._differences.get((id(run), claim.id, case.id))
+            if difference and difference.fails and "untrusted" not in case.marks:
+                failing.append(_case_line(claim, case, difference, self._longest))
+            elif (tabled or claim.origin == "setup") and not run.base and _tells(claim, case, tabled, worded):
+                telling.append(_case_line(claim, case, None, self._longest))
+        lines = failing + telling
+        if self.verbose or len(lines) <= _CASES_SHOWN + 1:
+            yield from lines
+        else:
+            yield from [*lines[:_CASES_SHOWN], f"  and {len(lines) - _CASES_SHOWN} more of {claim.id}"]
+
+    @property
+    def _longest(self) -> int | None:
+        return None if self.verbose else max(self.width, table.WIDTH)
 
 
-def _claim_notes(claim: Claim) -> list[str]:
-    refuted = [case for case in claim.cases if case.holds is False]
-    if claim.origin == "control" and len(claim.cases) > 1:
-        refuted = [case for case in refuted if not case.known]  # the known ones are in the report
-    lines = [f"refuted {claim.id}[{case.id}]: {case.observed}" for case in refuted[:_CASES_SHOWN]]
-    if rest := [case.id for case in refuted[_CASES_SHOWN:]]:
-        lines.append(f"refuted {claim.id}: also {_some(rest)}")
-    if len(claim.cases) == 1 and claim.cases[0].holds:
-        lines.append(f"holds {claim.id}: {claim.cases[0].observed}")
-    if len(claim.cases) == 1 and _was_tried(claim.cases[0]):
-        lines.append(f"not tested {claim.id}: {claim.cases[0].why}")
-    if changed := [case for case in claim.cases if case.was]:
-        was = [f"{case.id} was {words.said(case.was)} and is {words.outcome(case)}" for case in changed]
-        lines.append(f"the rule of {claim.id} has changed since the record was made: {_some(was)}")
-    return lines
+def _could_be_listed(difference: Difference) -> bool:
+    claim = difference.run.claim(difference.claim)
+    return claim is not None and claim.origin != "setup" and not difference.run.replayed
 
 
-def _was_tried(case: Case) -> bool:
-    """Whether it ran and could not be judged, for a reason of its own."""
-    return case.holds is None and case.ran and {"absent", "taken", "untrusted"}.isdisjoint(case.marks)
+def _tells(claim: Claim, case: Case, tabled: bool, worded: bool) -> bool:
+    """Whether a case that does not fail the run deserves a line."""
+    if tabled and words.finding(claim):
+        return not worded
+    tried = case.holds is None and case.ran and {"absent", "taken", "untrusted"}.isdisjoint(case.marks)
+    return case.holds is False or (tabled and tried and len(claim.cases) == 1)
 
 
-def _some(names: list[str]) -> str:
-    more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
-
-
-def _notes(run: Run, record: Record) -> list[str]:
-    lines = [f"error: {run.error}"] if run.error else []
-    lines += [f"partial: {run.incomplete}"] if run.incomplete else []
-    doubts = dict.fromkeys(
-        case.why for claim in run.claims for case in claim.cases if "untrusted" in case.marks
-    )
-    lines += [f"not tested: {why}" for why in list(doubts)[:_CASES_SHOWN]]
-    lines += [line for claim in run.claims for line in _claim_notes(claim)]
-    if base := record.base_of(run):
-        lines += [f"against {base.subject}:", *compare.against_base(record, run)]
-    if not lines and not run.resolved_subject.note:
-        return []
-    return [f"{run.subject}: {run.resolved_subject.note or ''}".rstrip(), *(f"  {line}" for line in lines)]
-
-
-def _ending(record: Record, strict: bool) -> list[str]:
-    """Why the exit code is what it is."""
-    found = list(verdicts.differences(record, strict))
-    failing = [f"{each.claim}[{each.case}] on {each.run.subject}" for each in found if each.fails]
-    lines = []
-    if failing:
-        lines.append(f"{words.counted(len(failing), 'case')} not as expected: {_some(failing)}")
-    if informing := len(found) - len(failing):
-        lines.append(f"{words.counted(informing, 'difference')} that only --strict would fail on")
-    if not verdicts.tested_something(record):
-        lines.append("nothing was tested")
-    return lines
-
-
-def summary(record: Record, strict: bool = False) -> list[str]:
-    lines: list[str] = []
-    for runs in words.by_study(record.runs).values():
-        lines += [*table(runs), ""]
-        lines += dict.fromkeys(note for run in runs for note in words.study_notes(run))
-        lines += [*(line for run in runs for line in _notes(run, record)), ""]
-    return [words.printable(line) for line in lines + _ending(record, strict)]
+def _case_line(claim: Claim, case: Case, difference: Difference | None, longest: int | None) -> str:
+    """A reason may end in its remedy, so only what was observed is cut short."""
+    label = claim.id if case.id == "all" else f"{claim.id}[{case.id}]"
+    found = "inconclusive" if "inconclusive" in case.marks else words.outcome(case)
+    if difference and difference.expected != "holds":
+        label += f" (expected: {words.said(difference.expected)})"
+    line = words.printable(f"{found} {label}: {case.observed or case.why or case.rule}")
+    return line[: longest - 3] + "..." if case.observed and longest and len(line) > longest else line

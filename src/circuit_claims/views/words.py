@@ -1,8 +1,9 @@
 """The phrases that every view uses, so that no two can disagree."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
-from circuit_claims.record.schema import Case, Claim, Mark, Origin, Run, Verdict
+from circuit_claims.record.schema import Case, Claim, Mark, Origin, Record, Run, Verdict
 from circuit_claims.record.verdicts import VERDICTS
 
 ORIGINS: dict[Origin, str] = {
@@ -12,7 +13,7 @@ ORIGINS: dict[Origin, str] = {
     "setup": "Checks of the set-up",
 }
 MARKS: dict[Mark, str] = {
-    "implied": "it could not have come out otherwise, as when the edit is zero there",
+    "implied": "it could not have come out otherwise",
     "confounded": "something other than the tested edit gives the same answer",
     "seen": "the features were chosen while looking at this member",
     "close": "one step of rounding in the model's dtype could give the other outcome",
@@ -21,12 +22,14 @@ MARKS: dict[Mark, str] = {
     "untrusted": "the doubt about it keeps its whole claim from holding",
 }
 """What the marks that qualify a case mean."""
-INCONCLUSIVE = "measured, but inconclusive"
+Standing = Literal["holds", "refuted", "inconclusive", "not tested"]
+"""A verdict as it is shown. An inconclusive claim was measured, and its verdict is `not-tested`."""
+_NAMES_SHOWN = 12
 
 
 def printable(text: str) -> str:
     """Records come from strangers: a control character is shown, never sent to the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def said(verdict: Verdict | None) -> str:
@@ -41,11 +44,35 @@ def counted(count: int, one: str, many: str = "") -> str:
     return f"{count} {one if count == 1 else many or one + 's'}"
 
 
+def joined(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def some(names: Sequence[str]) -> str:
+    more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def wording(claim: Claim) -> str:
+    return claim.wording.replace("`", "")
+
+
+def finding(claim: Claim) -> str | None:
+    """What was observed, for a claim that is one measurement and has no cases to count."""
+    return claim.cases[0].observed if [case.id for case in claim.cases] == ["all"] else None
+
+
+def standing(claim: Claim) -> Standing:
+    if claim.verdict != "not-tested":
+        return claim.verdict
+    return "inconclusive" if any("inconclusive" in case.marks for case in claim.cases) else "not tested"
+
+
 def count(claim: Claim) -> str:
-    """`holds: 12 of 12`, `refuted: 10 of 12 hold` or `not tested`."""
+    """`holds: 12 of 12` or `refuted: 10 of 12 hold`. A claim of one case, or with no verdict, has no count."""
     tested = [case.holds for case in claim.cases if case.holds is not None]
-    if claim.verdict == "not-tested":
-        return "not tested"
+    if claim.verdict == "not-tested" or len(claim.cases) == 1:
+        return standing(claim)
     return f"{claim.verdict}: {sum(tested)} of {len(tested)}{' hold' if claim.verdict == 'refuted' else ''}"
 
 
@@ -55,8 +82,7 @@ def qualifiers(claim: Claim, run: Run) -> list[str]:
     unrun = sum(not case.ran for case in claim.cases)
     if claim.verdict == "not-tested":
         if undecided := sum("inconclusive" in case.marks for case in claim.cases):
-            which = f"{undecided} of {len(claim.cases)} " if len(claim.cases) > 1 else ""
-            return [which + INCONCLUSIVE, *changed]
+            return ([f"in {undecided} of {len(claim.cases)} cases"] if len(claim.cases) > 1 else []) + changed
         if not any(case.holds for case in claim.cases):
             return changed
         doubtful = sum(case.ran and (case.holds is None or bool(case.untested)) for case in claim.cases)
@@ -67,17 +93,20 @@ def qualifiers(claim: Claim, run: Run) -> list[str]:
         found.append(f"{len(claim.cases) - len(tested)} not tested")
     if parts := sum(len(case.untested) for case in tested):
         found.append(f"{counted(parts, 'part')} not tested")
+    return found + marked(tested, f"one {run.resolved_subject.dtype} step of the other outcome") + changed
+
+
+def marked(tested: list[Case], rounding: str, but: Mark | None = None) -> list[str]:
+    """How many of these cases have each mark."""
+    found = []
     for mark in ("confounded", "implied", "seen", "no-edit"):
-        if marked := sum(mark in case.marks for case in tested):
-            found.append(
-                f"{marked} with an edit that changed nothing" if mark == "no-edit" else f"{marked} {mark}"
-            )
+        if mark != but and (number := sum(mark in case.marks for case in tested)):
+            found.append(f"{number} {'with an edit that changed nothing' if mark == 'no-edit' else mark}")
     close = [case.holds for case in tested if "close" in case.marks]
     sides = [(close.count(False), "miss", "misses"), (close.count(True), "pass", "passes")]
     if close:
-        which = " and ".join(counted(*side) for side in sides if side[0])
-        found.append(f"{which} within one {run.resolved_subject.dtype} step of the other outcome")
-    return found + changed
+        found.append(f"{' and '.join(counted(*side) for side in sides if side[0])} within {rounding}")
+    return found
 
 
 def tally(claim: Claim | None, run: Run) -> str:
@@ -94,16 +123,31 @@ def marks_in(runs: Iterable[Run]) -> dict[Mark, str]:
     return {mark: meaning for mark, meaning in MARKS.items() if mark in used}
 
 
-def study_notes(run: Run) -> list[str]:
+def seen(run: Run) -> set[str | None]:
+    """The tested members that were looked at when the features were chosen."""
+    cases = (case for claim in run.claims for case in claim.cases)
+    return {case.member for case in cases if "seen" in case.marks and case.holds is not None}
+
+
+def study_notes(runs: Iterable[Run]) -> list[str]:
     """Where the study is less than, or other than, what its source claims."""
     notes = []
-    if run.left_out:
-        notes.append(
-            f"the study leaves out {len(run.left_out)} of its finding's claims: {', '.join(run.left_out)}"
-        )
-    if run.departures:
-        notes.append(f"the study differs from the source's in: {', '.join(run.departures)}")
-    return notes + run.caveats
+    for run in runs:
+        if run.left_out:
+            notes.append(
+                f"the study leaves out {len(run.left_out)} of its finding's claims: {', '.join(run.left_out)}"
+            )
+        if run.departures:
+            notes.append(f"the study differs from the source's in: {', '.join(run.departures)}")
+    return list(dict.fromkeys(notes))
+
+
+def about(run: Run, record: Record) -> list[str]:
+    """What qualifies all of a run's verdicts. A checkpoint does not repeat what is said of its base."""
+    base, note = record.base_of(run), run.resolved_subject.note
+    found = [note] if note and not base else []
+    found += [f"Note that {caveat}." for caveat in run.caveats if not (base and caveat in base.caveats)]
+    return found + ([f"Partial: {run.incomplete}."] if run.incomplete else [])
 
 
 def evidence(run: Run) -> str:

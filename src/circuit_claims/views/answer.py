@@ -1,0 +1,119 @@
+"""How a set of claims came out, in one clause. The terminal, the report and the citation all open with it."""
+
+from collections.abc import Callable, Collection, Iterator
+from textwrap import shorten
+from typing import Literal, get_args
+
+from circuit_claims.record.schema import Case, Claim, Origin, Run
+from circuit_claims.views import words
+
+Detail = Literal["qualifiers", "names", "counts"]
+"""In what way claims are qualified, and not only that they are; which are refuted; and by how much."""
+
+_BRIEF: tuple[Detail, ...] = ("qualifiers",)
+_MOST_NAMED = 5
+_LONGEST_OBSERVATION = 100
+_CHANGED, _UNTESTED = "under a changed rule", "with untested cases"
+_VERBS: dict[words.Standing, tuple[str, str]] = {
+    "holds": ("holds", "hold"),
+    "refuted": ("is refuted", "are refuted"),
+    "inconclusive": ("is inconclusive", "are inconclusive"),
+    "not tested": ("was not tested", "were not tested"),
+}
+_WEAKNESSES: dict[str, Callable[[Case], object]] = {
+    _UNTESTED: lambda case: case.holds is None or case.untested,
+    "confounded": lambda case: case.holds and "confounded" in case.marks,
+    "implied": lambda case: case.holds and "implied" in case.marks,
+    "with an edit that changed nothing": lambda case: case.holds and "no-edit" in case.marks,
+    "within rounding of failing": lambda case: case.holds and "close" in case.marks,
+}
+"""Of a claim that holds. One such case is enough."""
+
+
+def of_origin(run: Run, origin: Origin) -> list[Claim]:
+    return [claim for claim in run.claims if claim.origin == origin]
+
+
+def _qualifiers(claim: Claim) -> Iterator[str]:
+    """Those that could make its verdict wrong. `seen` is about the whole run: see `words.seen`."""
+    if claim.verdict == "holds":
+        yield from (name for name, applies in _WEAKNESSES.items() if any(map(applies, claim.cases)))
+    elif claim.verdict == "refuted":
+        misses = [case for case in claim.cases if case.holds is False]
+        if all("close" in case.marks for case in misses):
+            yield "within rounding of holding"
+        if all("no-edit" in case.marks for case in misses):
+            yield "with an edit that changed nothing"
+    if claim.was:
+        yield _CHANGED
+
+
+def _by_how_much(claim: Claim, named: bool) -> str:
+    tested = [case for case in claim.cases if case.holds is not None]
+    measure = f"{sum(bool(case.holds) for case in tested)} of {len(tested)} hold"
+    if found := words.finding(claim):
+        measure = shorten(found, _LONGEST_OBSERVATION, placeholder=" ...")
+    unmarked = [name for name in _qualifiers(claim) if name in (_UNTESTED, _CHANGED)]
+    return ", ".join(
+        [f"{claim.id}: " * named + measure, *words.marked(tested, "rounding", "seen"), *unmarked]
+    )
+
+
+def _remarks(claims: list[Claim], details: Collection[Detail], named: bool) -> str:
+    """About claims of one standing. They are `named` unless there is only one claim in all."""
+    nameable = claims[0].verdict == "refuted" and len(claims) <= _MOST_NAMED
+    if "counts" in details and (nameable or (claims[0].verdict == "holds" and not named)):
+        return "; ".join(_by_how_much(claim, named) for claim in claims)
+    found = [name for claim in claims for name in _qualifiers(claim)]
+    qualified = ", ".join(f"{found.count(name)} " * (len(claims) > 1) + name for name in dict.fromkeys(found))
+    if found and "qualifiers" not in details:
+        qualified = "qualified"
+    names = ", ".join(claim.id for claim in claims) if nameable and named and "names" in details else ""
+    return "; ".join(filter(None, [names, qualified]))
+
+
+def clause(claims: list[Claim], whole: str = "", details: Collection[Detail] = _BRIEF) -> str:
+    """Such as "8 of WHOLE hold (1 implied), 1 is refuted and 1 was not tested". One claim is `whole` itself."""
+    parts: list[str] = []
+    for standing, verbs in _VERBS.items():
+        if alike := [claim for claim in claims if words.standing(claim) == standing]:
+            subject = f"{len(alike)} of {whole}" if whole and not parts else str(len(alike))
+            remarks = _remarks(alike, details, named=len(claims) > 1)
+            said = f"{subject if len(claims) > 1 else whole} {verbs[len(alike) > 1]}".lstrip()
+            parts.append(f"{said} ({remarks})" if remarks else said)
+    return words.joined(parts)
+
+
+def failed_checks(run: Run) -> list[str]:
+    """A set-up check that fails puts all else in doubt."""
+    failed = [claim.id for claim in of_origin(run, "setup") if claim.verdict == "refuted"]
+    return [f"the set-up FAILED {words.joined(failed)}"] if failed else []
+
+
+def opening(run: Run) -> str:
+    """The answer for one run. Controls and set-up checks stand in only where it has nothing else."""
+    nouns: dict[Origin, str] = {
+        "source": "the source's {}" if run.source else "the study's {}",
+        "user": "your {}",
+    }
+    if not any(of_origin(run, origin) for origin in nouns):
+        nouns = {"control": "our {}"} if of_origin(run, "control") else {"setup": "the set-up's {}"}
+    clauses = []
+    for origin, noun in nouns.items():
+        if claims := of_origin(run, origin):
+            kind = {"control": "control", "setup": "check"}.get(origin, "claim")
+            whole = noun.format(f"{len(claims)} {kind}s" if len(claims) > 1 else kind)
+            one_refuted = sum(claim.verdict == "refuted" for claim in claims) == 1
+            clauses.append(
+                clause(claims, whole, get_args(Detail) if one_refuted else ("qualifiers", "names"))
+            )
+    found = "; ".join(clauses + failed_checks(run)) or "nothing was tested"
+    return f"On {run.subject} ({words.evidence(run)}), {found}."
+
+
+def controls(run: Run) -> list[str]:
+    """A sentence about the run's controls, if it has any."""
+    claims = of_origin(run, "control")
+    if len(claims) > 1:
+        return [f"Of our {len(claims)} controls, {clause(claims)}."]
+    return [f"{clause(claims, 'Our control')}."] if claims else []
