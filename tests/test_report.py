@@ -85,7 +85,7 @@ def test_text_stays_text(verify, cli, options, tmp_path):
     assert len(list(Path("s.snapshots").rglob("*.json"))) == 4
     cli("report", "out", "--out=report.html", "--svg=figures")
     drawings = [ElementTree.parse(path) for path in Path("figures").iterdir()]
-    assert len(drawings) == 5
+    assert len(drawings) == 6
     assert any("<script>" in "".join(drawing.getroot().itertext()) for drawing in drawings)
     assert not any(node.tag.endswith("script") for drawing in drawings for node in drawing.iter())
     bibtex = cli("cite", "out").text.partition("@misc")[2]

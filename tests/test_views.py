@@ -1,8 +1,24 @@
 """What the terminal, the citation and the report say, and how briefly."""
 
+import html
+import json
+import re
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from circuit_claims.files import SUITE
+from circuit_claims.record.reading import read_record
 from circuit_claims.swap.study import SwapStudy
+from circuit_claims.views import checkpoints, cite, figures, outline, report
+from circuit_claims.views.terminal import Summary
+from tests.kit import planted
+from tests.kit.records import changed, claims, record_of, run_of, seeded
+from tests.kit.renew import RECORD
 
 PUBLISHED = "--subject=gemma-2-2b-published"
 
@@ -15,3 +31,139 @@ def test_a_caveat_goes_wherever_the_verdicts_go(verify, cli, monkeypatch):
     texts = [done.text, replay.text, cli("cite", "again").text, cli("compare", "out", "again").text]
     for text in [*texts, Path("again/report.html").read_text()]:
         assert "the edit is odd on gemma-2-2b-published" in text
+
+
+def test_the_authors_figures_take_35_lines_and_open_with_the_answer(cli, tmp_path):
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", PUBLISHED, f"--out={tmp_path}"]
+    in_the_checkout = subprocess.run(command, cwd=SUITE, capture_output=True, text=True, check=True).stdout
+    for text in (in_the_checkout, cli("verify", PUBLISHED, "--out=out").text):
+        lines = text.splitlines()
+        assert len(lines) <= 35
+        assert "8 of the source's 10 claims hold (1 implied), 1 is refuted (swap: 10 of 12 hold" in lines[2]
+        assert lines[-1].startswith("Exit 0: ")
+        assert "passed" not in text
+        assert sum("London-India" in line for line in lines) == 1
+
+
+def test_a_first_run_gives_a_line_to_each_refuted_case_and_says_what_to_do(verify, cli, tmp_path):
+    options = planted.build(tmp_path, weak_injection=True, fallback="GMT", leaks=True)
+    done = verify(*options)
+    cases = [
+        f"{c.id}[{case.id}]" for c in done.record.runs[0].claims for case in c.cases if case.holds is False
+    ]
+    assert (done.code, len(cases) > 10, len(done.text.splitlines()) < 60) == (1, True, True)
+    assert [done.text.count(f"refuted {case}: ") for case in cases] == [1] * len(cases)
+    assert "required:" not in done.text
+    [accept] = re.findall(r"from now on: circuit-claims (.*)", done.text)
+    assert cli(*accept.split()).code == verify(*options).code == 0
+
+
+def test_controls_are_summed_up_unless_verbose():
+    record = read_record(RECORD)
+    held = [c.id for c in record.runs[-1].claims if c.origin == "control" and c.verdict == "holds"]
+    brief, full = ("\n".join(Summary(record, verbose=verbose).lines()) for verbose in (False, True))
+    assert f"controls, {len(held)} hold" in brief
+    assert ([id for id in held if id in brief], [id for id in held if id not in full]) == ([], [])
+
+
+def test_the_exit_line_is_left_out_when_another_test_decides_the_code(options, run_pytest):
+    Path("test_mine.py").write_text(
+        "import pytest\nfrom circuit_claims import exceeds\ndef test_other(): assert False\n"
+        "@pytest.mark.claim('one', subject='planted.toml')\ndef test_one(check): check(exceeds(1, 0, 'so'))"
+    )
+    done = run_pytest()
+    assert (done.code, "your claim holds" in done.text, "Exit 0" in done.text) == (1, True, False)
+
+
+_WEAKENING = ["confounded", "implied", "close", "no-edit"]
+_prose = st.integers(0, 90).map(lambda length: "word " * length)
+
+
+@seeded
+@given(claims(), st.data(), _prose, _prose, _prose)
+def test_a_citation_has_at_most_80_words_and_hides_no_qualifier(found, data, note, caveat, source):
+    marks = st.lists(st.sampled_from(_WEAKENING), max_size=2)
+    run = run_of(changed(found, lambda case: {"marks": case.marks + data.draw(marks), "observed": source}))
+    run.caveats, run.source, run.left_out, run.departures = [caveat] * bool(caveat), source, ["x"], [source]
+    run.resolved_subject = run.resolved_subject.model_copy(update={"note": note})
+    record = record_of(run)
+    [run], text = record.runs, cite.sentence(record, record.runs[0])
+    assert len(text.split()) <= 80
+    assert all(said.strip() in text or "caveats apply" in text for said in (note, caveat))
+    assert ("partial record" in text) == (record.status == "partial")
+    for claim in run.claims:
+        if claim.origin == "setup":
+            assert claim.verdict != "refuted" or "FAILED" in text
+        elif claim.verdict == "refuted":
+            assert "refuted" in text
+        elif claim.verdict == "holds":
+            said = {"close": "rounding", "no-edit": "changed nothing"}
+            needed = {said.get(mark, mark) for case in claim.cases if case.holds for mark in case.marks}
+            needed |= {"untested" for case in claim.cases if case.holds is None}
+            assert "qualified" in text or all(word in text for word in needed)
+
+
+def test_the_committed_citations_keep_a_long_caveat_and_their_note():
+    record = read_record(RECORD)
+    run = record.runs[-1]
+    run.caveats = ["the edit is not the post's: it acts at the member's tokens and lasts through the answer"]
+    for each, parts in zip(
+        record.runs, (["swap: 10 of 12 hold"], [*run.caveats, "no evidence about Gemma"]), strict=True
+    ):
+        text = cite.sentence(record, each)
+        assert len(text.split()) <= 80
+        assert all(part in text for part in [*parts, "Injecting country features"])
+    assert len(cite.bibtex(record)) < 300
+
+
+@pytest.mark.parametrize(("last", "mended"), [({}, "4"), ({"holds": None, "ran": False}, None)])
+def test_a_sweep_says_where_a_claim_broke_and_calls_it_mended_only_if_it_ran(last, mended):
+    whole = [claim for claim in read_record(RECORD).runs[0].claims if claim.id in ("baseline", "fires")]
+    steps = [{}, {"holds": False}, {"holds": False}, last]
+    sweep = [
+        run_of([*changed(whole[:1], lambda _, step=step: step), whole[1]], f"base+{i}", "base")
+        for i, step in enumerate(steps, 1)
+    ]
+    record = record_of(run_of(whole), *sweep)
+    [(claim, broke)] = checkpoints.breaks(record, "drawn").items()
+    assert (claim, broke.mended and checkpoints.name(broke.mended)) == ("baseline", mended)
+    assert all(
+        "broke at 2 [refuted: 0 of 12 hold" in view
+        for view in ("".join(Summary(record).lines()), report.render(record))
+    )
+
+
+def test_each_of_the_posts_claims_stands_beside_its_figure():
+    record = read_record(RECORD)
+    [study] = outline.studies(record, figures.draw(record))
+    beside = {
+        claim.id: [f.name for f in block.columns[-1].figures]
+        for block in study.blocks["source"]
+        for claim in block.claims
+    }
+    assert list(beside) == [claim.id for claim in record.runs[-1].claims if claim.origin == "source"]
+    expected = {
+        "baseline": ["baseline"],
+        "selective": ["activations"],
+        "swap": ["swap"],
+        "negation-beats-zeroing": ["zeroing"],
+    }
+    assert {id: beside[id] for id in expected} == expected
+    assert [column.run.replayed for column in study.blocks["source"][0].columns] == [True, False]
+    assert [run.figures for run in study.runs] == [[], []]
+
+
+def test_the_report_has_the_authors_numbers_and_what_features_promote(verify, cli, options):
+    figure = {"prompt": "in Delhi:", "top": [["INR", 0.912]]}
+    printed = {"source": {"paper": "A. Author"}, "precision": {"probability": 0.001}, "figures": [figure]}
+    Path("printed.json").write_text(json.dumps(printed))
+    Path("planted.toml").write_text('compare_with = "printed.json"\n' + Path("planted.toml").read_text())
+    verify(*options)
+    Path("printed.json").unlink()
+    record = verify("--subject=out", out="again").record
+    record.runs[0].derived["promotes"] = {"1/0": [" INR", "<b>"], "1/9": ["other"], "1/1": 3}
+    drawn = figures.draw(record)
+    page = report.render(record, drawn)
+    assert re.search(r"<td>Delhi</td><td>baseline</td><td>INR 0.912</td><td>INR (1.000|0.99)", page)
+    assert "INR 0.91" in next(image.svg for image in drawn.by_run[0] if image.name == "baseline")
+    assert all(f"<code>{html.escape(token)}</code>" in page for token in ("\N{OPEN BOX}INR", "<b>", "other"))

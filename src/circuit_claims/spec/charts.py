@@ -14,8 +14,13 @@ def _check_shape(rows: tuple[tuple[object, ...], ...], width: int) -> None:
         raise ValueError(f"each row needs {width} values, one for each column")
 
 
-class Heatmap(Frozen):
+class _Chart(Frozen):
     caption: str
+    claims: tuple[str, ...] = ()
+    """For a finding's figure, the claims that it stands beside. One that a case shows is beside that case's."""
+
+
+class Heatmap(_Chart):
     rows: tuple[Label, ...] = Field(min_length=1)
     columns: tuple[Label, ...] = Field(min_length=1)
     values: tuple[tuple[float, ...], ...]
@@ -30,8 +35,7 @@ class Heatmap(Frozen):
         return self
 
 
-class Table(Frozen):
-    caption: str
+class Table(_Chart):
     columns: tuple[Label, ...] = Field(min_length=1)
     cells: tuple[tuple[str | int | float | None, ...], ...]
 

@@ -35,6 +35,8 @@ class Drawing(NamedTuple):
     name: str
     caption: str
     figure: Figure
+    claims: tuple[str, ...] = ()
+    """Those that it stands beside."""
 
 
 @contextmanager
@@ -93,8 +95,8 @@ def heat(
                 ax.text(x, y, text, ha="center", va="center", size=7, color=colour)
 
 
-def finish(ax: Axes, name: str, caption: str) -> Drawing:
-    return Drawing(name, caption, cast(Figure, ax.figure))
+def finish(ax: Axes, name: str, caption: str, *claims: str) -> Drawing:
+    return Drawing(name, caption, cast(Figure, ax.figure), claims)
 
 
 def svg(figure: Figure) -> str:

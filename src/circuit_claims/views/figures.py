@@ -3,21 +3,26 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from matplotlib.patches import Rectangle
+
 from circuit_claims.errors import ClaimsError
-from circuit_claims.record.schema import Record, Run
+from circuit_claims.record.schema import Claim, Record, Run
 from circuit_claims.spec.charts import Heatmap, Table
 from circuit_claims.spec.finding import finding_of
+from circuit_claims.views import checkpoints, words
 from circuit_claims.views import drawing as d
-from circuit_claims.views import words
 from circuit_claims.views.drawing import Drawing
 
 _MOST_LABELS = 40
+_MOST_COUNTS = 9
+"""Checkpoints whose cells have room for a count."""
 
 
 class Image(NamedTuple):
     name: str
     caption: str
     svg: str
+    claims: tuple[str, ...]
 
 
 class Figures(NamedTuple):
@@ -41,13 +46,15 @@ def draw(record: Record) -> Figures:
 
 
 def _image(drawing: Drawing) -> Image:
-    return Image(drawing.name, drawing.caption, d.svg(drawing.figure))
+    return Image(drawing.name, drawing.caption, d.svg(drawing.figure), tuple(drawing.claims))
 
 
 def _of(run: Run) -> Iterator[Drawing | Table]:
     finding = finding_of(run.resolved_study)
     charts = list(finding.figures(run)) if finding and finding.figures else []
-    charts += dict.fromkeys(chart for claim in run.claims for case in claim.cases for chart in case.charts)
+    for claim in run.claims:
+        shown = dict.fromkeys(chart for case in claim.cases for chart in case.charts)
+        charts += [chart.model_copy(update={"claims": (claim.id,)}) for chart in shown]
     for number, chart in enumerate(charts):
         yield _heatmap(chart, f"heatmap-{number}") if isinstance(chart, Heatmap) else chart
 
@@ -68,7 +75,7 @@ def _heatmap(chart: Heatmap, name: str) -> Drawing:
     d.name_columns(ax, columns, size=7.5, rotation=90 if upright else 0)
     ax.set_ylabel(d.label(chart.row_title, 60), labelpad=72 * d.margin_for(rows) - 8)
     ax.set_xlabel(d.label(chart.column_title, 60), labelpad=72 * below - 4)
-    return d.finish(ax, name, chart.caption)
+    return d.finish(ax, name, chart.caption, *chart.claims)
 
 
 def _thinned(labels: list[str]) -> list[str]:
@@ -82,30 +89,50 @@ def _checkpoints(record: Record, runs: list[Run]) -> Drawing | None:
     if not tuned:
         return None
     sweep = [*filter(None, [record.base_of(tuned[0])]), *tuned]
-    ids = [id for origin, found in words.sections(sweep).items() if origin != "setup" for id in found]
+    broken = checkpoints.breaks(record, runs[0].study)
+    sections = words.sections(sweep)
+    ids = [
+        id
+        for origin, found in sections.items()
+        for id in found
+        if origin in ("source", "user") or id in broken
+    ]
     if not ids:
         return None
-
-    def tested(run: Run, id: str) -> list[bool]:
-        claim = run.claim(id)
-        if claim is None or claim.verdict == "not-tested":
-            return []
-        return [case.holds for case in claim.cases if case.holds is not None]
-
-    cells = [[tested(run, id) for run in sweep] for id in ids]
-    models = [run.resolved_subject.model if run.base else run.subject for run in sweep]
-    names = [d.label(model.rpartition("/")[2], 24) for model in models]
-    upright = len(sweep) > 3
-    ax = d.axes(0.22 * len(ids), d.margin_for(ids), bottom=d.margin_for(names) if upright else 0.3)
-    shares = [[sum(cell) / max(len(cell), 1) for cell in row] for row in cells]
-    d.heat(
-        ax,
-        shares,
-        [[f"{sum(cell)} of {len(cell)}" if cell else "n.t." for cell in row] for row in cells],
-        top=1,
+    names = [d.label(checkpoints.name(run).rpartition("/")[2], 24) for run in sweep]
+    upright = len(names) * max(map(len, names)) > 72
+    labels = [d.label(id) for id in ids]
+    ax = d.axes(0.24 * len(ids), d.margin_for(labels), bottom=d.margin_for(names) if upright else 0.3)
+    cells = [[_cell(run.claim(id), run) for run in sweep] for id in ids]
+    roomy = len(sweep) <= _MOST_COUNTS
+    texts = [[cell.text if roomy else cell.sign for cell in row] for row in cells]
+    d.heat(ax, [[cell.share for cell in row] for row in cells], texts, top=1.25)
+    for y, id in enumerate(ids):
+        if id in broken:
+            x = [run.subject for run in sweep].index(broken[id].run.subject)
+            ax.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, fill=False, color=d.ORANGE, linewidth=2))
+    d.name_rows(ax, labels)
+    d.name_columns(ax, _thinned(names), rotation=90 if upright else 0, size=7.5)
+    caption = (
+        "The cases of each claim that hold, at each checkpoint: darker is more. An orange box is where it broke. "
+        "A dash has no verdict, and a star is qualified in the table."
     )
-    d.name_rows(ax, [d.label(id) for id in ids])
-    d.name_columns(ax, names, rotation=90 if upright else 0, size=7.5)
-    return d.finish(
-        ax, "checkpoints", "The cases of each claim that hold, at each checkpoint (n.t.: not tested)."
-    )
+    return d.finish(ax, "checkpoints", caption)
+
+
+class _Cell(NamedTuple):
+    share: float
+    held: str
+    sign: str
+
+    @property
+    def text(self) -> str:
+        return self.held + self.sign
+
+
+def _cell(claim: Claim | None, run: Run) -> _Cell:
+    if claim is None or claim.verdict == "not-tested":
+        return _Cell(0, "", "\N{EN DASH}")
+    tested = [case.holds for case in claim.cases if case.holds is not None]
+    sign = "*" if words.qualifiers(claim, run) else ""
+    return _Cell(sum(tested) / len(tested), f"{sum(tested)} of {len(tested)}", sign)

@@ -8,9 +8,8 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from circuit_claims.files import slug
-from circuit_claims.record.schema import Record, Run
-from circuit_claims.spec.hosted import hosted_as
-from circuit_claims.views import cite, compare, words
+from circuit_claims.record.schema import Record
+from circuit_claims.views import answer, beside, checkpoints, cite, compare, features, outline, words
 from circuit_claims.views.figures import Figures, Image, draw
 
 
@@ -24,15 +23,10 @@ def svg_files(record: Record, figures: Figures) -> Iterator[tuple[str, str]]:
         yield f"{slug(study)}-{image.name}.svg", image.svg
 
 
-def neuronpedia(run: Run, layer: int, feature: int) -> str | None:
-    hosted = hosted_as(run.resolved_subject.transcoders or "")
-    return hosted.page(layer, feature) if hosted else None
-
-
 @cache
 def _template() -> Template:
     templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -41,17 +35,17 @@ def _template() -> Template:
     # As an image, an SVG can neither run a script nor clash with another's ids.
     templates.filters["image"] = lambda svg: "data:image/svg+xml;base64," + b64encode(svg.encode()).decode()
     templates.tests["image"] = lambda figure: isinstance(figure, Image)
+    templates.globals |= {
+        "answer": answer,
+        "beside": beside,
+        "checkpoints": checkpoints,
+        "cite": cite,
+        "compare": compare,
+        "features": features,
+        "words": words,
+    }
     return templates.get_template("report.html")
 
 
 def render(record: Record, figures: Figures | None = None) -> str:
-    return _template().render(
-        record=record,
-        figures=figures or draw(record),
-        number={id(run): i for i, run in enumerate(record.runs)},
-        id=id,
-        words=words,
-        cite=cite,
-        compare=compare,
-        neuronpedia=neuronpedia,
-    )
+    return _template().render(record=record, studies=outline.studies(record, figures or draw(record)))

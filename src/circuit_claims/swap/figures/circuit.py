@@ -17,6 +17,14 @@ _ATTRIBUTE_CLAIMS = {
     "heads-move-attributes": "Donors asked the same:",
     "heads-carry-the-group": "Donors asked the study's own:",
 }
+_CLAIMS = [
+    "handover",
+    "heads-swap",
+    "heads-beat-random",
+    *_ATTRIBUTE_CLAIMS,
+    "features-follow-heads",
+    "features-mediate",
+]
 
 
 class _Box(NamedTuple):
@@ -95,7 +103,7 @@ def figures(run: Run, study: SwapStudy) -> Iterator[Drawing]:
         "The circuit, with means over members that the choice of heads never saw. An effect is the share of the "
         "way from a member's logit difference to the donors' that a patch moves it."
     )
-    yield d.finish(ax, "circuit", caption)
+    yield d.finish(ax, "circuit", caption, *_CLAIMS)
 
 
 def _draw_member(ax: Axes, run: Run, study: SwapStudy) -> None:

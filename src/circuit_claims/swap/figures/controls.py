@@ -43,6 +43,7 @@ def figures(run: Run) -> Iterator[Drawing | Table]:
         yield _representation(details)
         yield Table(
             caption="Each target, and what tells the explanations of a failure apart.",
+            claims=("rare-groups-fail",),
             columns=tuple(column.replace("_", " ") for column in _TARGET_COLUMNS),
             cells=tuple(tuple(row[column] for column in _TARGET_COLUMNS) for row in details["targets"]),
         )
@@ -69,6 +70,7 @@ def _random(cases: dict[str, Details]) -> Drawing:
         ax,
         "random-features",
         "The supernodes' swap (orange) against matched random features (grey). Right of zero, the swap works.",
+        "beats-random-swap",
     )
 
 
@@ -78,7 +80,9 @@ def _dose(cases: list[Details]) -> Drawing:
     d.heat(ax, counts, [[f"{n}/{len(cases)}" for n in row] for row in counts], top=len(cases))
     d.name_rows(ax, ["no negation", *(f"own \u00d7 {scale:g}" for scale in cases[0]["negate"][1:])])
     d.name_columns(ax, ["no injection", *(f"donor \u00d7 {scale:g}" for scale in cases[0]["inject"][1:])])
-    return d.finish(ax, "dose", "How many swaps give the injected answer, at each pair of scales.")
+    return d.finish(
+        ax, "dose", "How many swaps give the injected answer, at each pair of scales.", "dose-response"
+    )
 
 
 def _matrix(details: Details, every: bool) -> Drawing:
@@ -102,6 +106,7 @@ def _matrix(details: Details, every: bool) -> Drawing:
         ax,
         "matrix-all" if every else "matrix",
         f"{which}: swaps from a row into a column. Dark is all of the row's members; pale is none.",
+        "swap-rate",
     )
 
 
@@ -111,7 +116,9 @@ def _ranking(details: Details) -> Drawing:
     ax.barh(range(len(names)), [row["rate"] for row in details["targets"]], color=d.PALE_ORANGE)
     ax.set(xlim=(0, 1), xlabel="share of swaps into the group that work")
     d.name_rows(ax, names)
-    return d.finish(ax, "ranking", "The groups whose baseline is right, ranked as targets.")
+    return d.finish(
+        ax, "ranking", "The groups whose baseline is right, ranked as targets.", "rare-groups-fail"
+    )
 
 
 def _representation(details: Details) -> Drawing:
@@ -128,7 +135,10 @@ def _representation(details: Details) -> Drawing:
         ylim=(-0.05, 1.05),
     )
     return d.finish(
-        ax, "representation", "Success as a target, against the study's proxy for representation."
+        ax,
+        "representation",
+        "Success as a target, against the study's proxy for representation.",
+        "rare-groups-fail",
     )
 
 
@@ -158,4 +168,4 @@ def _path(path: Details) -> Drawing:
         f"the first orange layer; layers with no transcoder cannot show it earlier. "
         f"Net direct input to {path['token']!r}, as a share of all its absolute edge weight: {parts}."
     )
-    return d.finish(ax, "path", caption)
+    return d.finish(ax, "path", caption, "end-to-end")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
+from circuit_claims.lab.result import Result
 from circuit_claims.record.schema import Run
 from circuit_claims.spec.request import Measurement, Token
 from circuit_claims.swap import cases
@@ -15,12 +16,31 @@ from circuit_claims.views import drawing as d
 from circuit_claims.views.drawing import Drawing
 
 _MAX_ROWS = 48
+_PREDICTIONS = {
+    "baseline": (
+        "Top tokens with no edit. Blue tokens begin the member's own answer; on the right is the whole prediction.",
+        ["baseline"],
+    ),
+    "negation": (
+        "Top tokens with the member's own supernode negated.",
+        ["negation-breaks", "negation-fallback"],
+    ),
+    "spared": ("Top tokens with the other group's supernode negated.", ["negation-spares"]),
+    "swap": ("Top tokens after the swap. Orange tokens begin the injected answer.", ["swap", "swap-erases"]),
+}
+"""Each figure's caption, and the claims that it stands beside."""
 
 
 class _Row(NamedTuple):
     member: str
     condition: Condition
     measurement: Measurement
+    printed: bool = False
+    """Whether it is the author's, to go under the one that was measured."""
+
+    @property
+    def name(self) -> str:
+        return "the author's" if self.printed else self.member
 
 
 class _Bar(NamedTuple):
@@ -33,29 +53,34 @@ class _Bar(NamedTuple):
 def figures(run: Run, study: SwapStudy) -> Iterator[Drawing]:
     if not study.is_small:
         return
-    found = {(m.member, m.condition): m for m in run.measurements}
+    found, printed = ({(m.member, m.condition): m for m in each} for each in (run.measurements, run.printed))
 
     def pick(wanted: Iterable[tuple[str, Condition]]) -> list[_Row]:
-        return [_Row(m, each, found[m, each.label]) for m, each in wanted if (m, each.label) in found][
-            :_MAX_ROWS
-        ]
+        rows = []
+        for member, condition in wanted:
+            if (key := (member, condition.label)) in found:
+                rows.append(_Row(member, condition, found[key]))
+                rows += [_Row(member, condition, printed[key], printed=True)] if key in printed else []
+        return rows[:_MAX_ROWS]
 
     for member, other in cases.headline(study):
-        if len(pair := pick([(member, BASELINE), (member, Condition("swap", other))])) == 2:
+        rows = pick([(member, BASELINE), (member, Condition("swap", other))])
+        if len(pair := [row for row in rows if not row.printed]) == 2:
             yield _diagram(study, *pair)
     clean = pick((member, BASELINE) for member in study.members)
     negated = pick((member, Condition("negate", own)) for member, own in study.members.items())
+    spared = pick((member, Condition("negate", other)) for member, other in study.pairs)
+    if all(Result(row.measurement).no_edit or row.measurement.top_tokens[0].p is None for row in spared):
+        spared = []  # it would only repeat the baseline
+    zeroed = pick((member, Condition("zero-swap", other)) for member, other in study.pairs)
     swapped = pick((member, Condition("swap", other)) for member, other in study.pairs)
-    if clean and any(clean[0].measurement.activations.values()):
-        yield _activations(clean, signed=not run.resolved_subject.transcoders)
-    legend = "Blue tokens begin the member's own answer; on the right is the whole prediction."
-    for name, caption, rows in (
-        ("baseline", f"Top tokens with no edit. {legend}", clean),
-        ("negation", "Top tokens with the member's own supernode negated.", negated),
-        ("swap", "Top tokens after the swap. Orange tokens begin the injected answer.", swapped),
-    ):
+    if watched := [row for row in clean if any(row.measurement.activations.values())]:
+        yield _activations(watched, signed=not run.resolved_subject.transcoders)
+    for name, rows in (("baseline", clean), ("negation", negated), ("spared", spared), ("swap", swapped)):
         if rows:
-            yield d.finish(_predictions(study, rows), name, caption)
+            caption, claims = _PREDICTIONS[name]
+            yield d.finish(_predictions(study, rows), name, caption, *claims)
+    yield from _zeroing(study, swapped, zeroed)
 
 
 def _colour(study: SwapStudy, row: _Row, token: Token) -> str:
@@ -74,9 +99,45 @@ def _bars(ax: Axes, bars: list[_Bar]) -> None:
     ax.add_collection(PolyCollection(corners, facecolors=[bar.colour for bar in bars], edgecolors="white"))
 
 
+def _names(study: SwapStudy, rows: list[_Row]) -> list[str]:
+    """With more than two groups, a member alone does not say which other group was edited."""
+
+    def name(row: _Row) -> str:
+        is_ambiguous = len(study.groups) > 2 and row.condition.group not in ("", study.members[row.member])
+        return d.label(f"{row.name} \u2192 {row.condition.group}" if is_ambiguous else row.name)
+
+    return list(map(name, rows))
+
+
+def _zeroing(study: SwapStudy, swapped: list[_Row], zeroed: list[_Row]) -> Iterator[Drawing]:
+    def margins(rows: list[_Row]) -> dict[tuple[str, str], float]:
+        found = {
+            (row.member, row.condition.group): Result(row.measurement).margin(
+                study.groups[row.condition.group].answer
+            )
+            for row in rows
+            if not row.printed
+        }
+        return {pair: margin for pair, margin in found.items() if margin is not None}
+
+    with_negation, with_zeroing = margins(swapped), margins(zeroed)
+    if not (pairs := [pair for pair in with_zeroing if pair in with_negation]):
+        return
+    names = _names(
+        study, [row for row in zeroed if not row.printed and (row.member, row.condition.group) in pairs]
+    )
+    ax = d.axes(0.23 * len(names), d.margin_for(names))
+    ax.axvline(0, color=d.INK, linewidth=0.6)
+    for found, colour in ((with_zeroing, d.BLUE), (with_negation, d.ORANGE)):
+        ax.plot([found[pair] for pair in pairs], range(len(pairs)), "o", color=colour)
+    ax.set_xlabel("margin of the injected answer (log-probability)")
+    d.name_rows(ax, names)
+    caption = "The swap with the member's own supernode negated (orange), and set to zero (blue). Further right is cleaner."
+    yield d.finish(ax, "zeroing", caption, "negation-beats-zeroing")
+
+
 def _predictions(study: SwapStudy, rows: list[_Row]) -> Axes:
-    name_the_target = len(study.groups) > 2 and rows[0].condition.injects
-    names = [d.label(f"{r.member} \u2192 {r.condition.group}" if name_the_target else r.member) for r in rows]
+    names = _names(study, rows)
     ax = d.axes(0.23 * len(rows), d.margin_for(names))
     bars = []
     for y, row in enumerate(rows):
@@ -104,7 +165,7 @@ def _activations(rows: list[_Row], signed: bool) -> Drawing:
         w for w in rows[0].measurement.watch if all(r.measurement.activations.get(w.name) for r in rows)
     ]
     values = [[abs(a) for watch in watches for a in row.measurement.activations[watch.name]] for row in rows]
-    names, features = [d.label(row.member) for row in rows], [f for watch in watches for f in watch.features]
+    names, features = [d.label(row.name) for row in rows], [f for watch in watches for f in watch.features]
     ax = d.axes(0.23 * len(rows), d.margin_for(names), bottom=0.6, top=0.3)
     roomy = len(features) <= 18
     d.heat(ax, values, [[_number(value) for value in row] for row in values] if roomy else ())
@@ -117,9 +178,8 @@ def _activations(rows: list[_Row], signed: bool) -> Drawing:
             ax.axvline(start, color=d.INK, linewidth=1)
         start += len(watch.features)
     size = "Absolute activation" if signed else "Activation"
-    return d.finish(
-        ax, "activations", f"{size} of each feature (layer/index) at the last token. The palest is zero."
-    )
+    caption = f"{size} of each feature (layer/index) at the last token. The palest is zero."
+    return d.finish(ax, "activations", caption, "fires", "selective")
 
 
 def _number(activation: float) -> str:
@@ -162,4 +222,4 @@ def _diagram(study: SwapStudy, before: _Row, after: _Row) -> Drawing:
         ax.annotate("", (x + 0.3, 8.5), (x + 0.5, 10.2), arrowprops=arrow)
         ax.text(x + 0.5, 10.9, d.label(row.measurement.prompt[-42:], 44), ha="center", va="center", size=8)
     caption = f"{before.member}: prompt, supernodes and top tokens, before and after the swap."
-    return d.finish(ax, "headline", caption)
+    return d.finish(ax, "headline", caption, "headline")
