@@ -96,8 +96,17 @@ def test_the_subject_examples_are_valid():
     assert load_subject("s.toml")[0].known("currency", "baseline", "Bangalore")
 
 
-def test_the_readme_table_is_the_committed_records():
-    assert renew.TABLE.search(PAGES[0].read_text(encoding="utf-8"))[0] == renew.table()
+def test_what_the_pages_quote_is_the_committed_records():
+    for path, text in renew.pages():
+        assert path.read_text(encoding="utf-8") == text
+
+
+def test_the_readmes_claim(options, run_pytest, cli):
+    [claim] = blocks("../README.md", "python")
+    Path("test_mine.py").write_text(claim)
+    done = run_pytest("test_mine.py", "--claims-subject=planted.toml")
+    assert (len(claim.splitlines()), done.code, done.verdicts()) == (10, 0, {"rupees-in-leeds": "holds"})
+    assert cli("cite", "out").text.startswith("The claim \"India's features")
 
 
 def test_the_committed_record_is_of_the_shipped_subject_and_replays(verify):

@@ -2,21 +2,36 @@
 
 import json
 import re
+from textwrap import wrap
 
 from circuit_claims.files import SUITE
 from circuit_claims.record.reading import read_record
 from circuit_claims.record.schema import schema
-from circuit_claims.views import table as verdict_table
+from circuit_claims.views import cite, table
 
 RECORD = SUITE / "docs" / "smollm2-360m.record.json"
-TABLE = re.compile(r"(?<=<!-- table -->\n```text\n).*?(?=\n```)", re.DOTALL)
 
 
-def table():
-    return "\n".join(verdict_table.table(read_record(RECORD).runs, ["source"], width=120))
+def _block(name):
+    return re.compile(rf"(?<=<!-- {name} -->\n```text\n).*?(?=\n```)", re.DOTALL)
+
+
+def pages():
+    """Each page that quotes the committed record, as it should read."""
+    record = read_record(RECORD)
+    quotes = {
+        "README.md": ("table", table.table(record.runs, ["source"])),
+        "docs/record.md": (
+            "citation",
+            wrap(cite.sentence(record, record.runs[0]), 116, break_on_hyphens=False),
+        ),
+    }
+    for page, (name, lines) in quotes.items():
+        before, after = _block(name).split((SUITE / page).read_text(encoding="utf-8"))
+        yield SUITE / page, before + "\n".join(lines) + after
 
 
 if __name__ == "__main__":
     (SUITE / "docs" / "record.schema.json").write_text(json.dumps(schema(), indent=1) + "\n")
-    readme = SUITE / "README.md"
-    readme.write_text(TABLE.sub(lambda _: table(), readme.read_text(encoding="utf-8")), encoding="utf-8")
+    for path, text in pages():
+        path.write_text(text, encoding="utf-8")
