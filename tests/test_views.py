@@ -58,6 +58,11 @@ def test_a_first_run_gives_a_line_to_each_refuted_case_and_says_what_to_do(verif
     assert cli(*accept.split()).code == verify(*options).code == 0
 
 
+def test_a_refutation_in_a_narrowed_run_says_how_much_did_not_run(verify, cli):
+    verify(PUBLISHED, "-k", "London")
+    assert "swap: 0 of 1 hold, 1 miss within rounding, 11 not run" in cli("cite", "out").text
+
+
 def test_controls_are_summed_up_unless_verbose():
     record = read_record(RECORD)
     held = [c.id for c in record.runs[-1].claims if c.origin == "control" and c.verdict == "holds"]

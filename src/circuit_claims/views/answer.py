@@ -54,6 +54,8 @@ def _by_how_much(claim: Claim, named: bool) -> str:
     if found := words.finding(claim):
         measure = shorten(found, _LONGEST_OBSERVATION, placeholder=" ...")
     unmarked = [name for name in _qualifiers(claim) if name in (_UNTESTED, _CHANGED)]
+    if unrun := sum(not case.ran for case in claim.cases):
+        unmarked.append(f"{unrun} not run")
     return ", ".join(
         [f"{claim.id}: " * named + measure, *words.marked(tested, "rounding", "seen"), *unmarked]
     )
