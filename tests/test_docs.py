@@ -106,6 +106,7 @@ def test_the_readmes_claim(options, run_pytest, cli):
     Path("test_mine.py").write_text(claim)
     done = run_pytest("test_mine.py", "--claims-subject=planted.toml")
     assert (len(claim.splitlines()), done.code, done.verdicts()) == (10, 0, {"rupees-in-leeds": "holds"})
+    assert "set 1/2 1/3 at position -1 to -2 x clean" in Path("out/report.html").read_text()
     assert cli("cite", "out").text.startswith("The claim \"India's features")
 
 

@@ -1,12 +1,14 @@
-"""An author's numbers beside those that were measured."""
+"""Measured numbers for the report: beside an author's, or beside the prompts and edits that gave them."""
 
 from typing import NamedTuple
 
+from circuit_claims.lab.result import describe_edit, describe_prediction
 from circuit_claims.record.schema import Case, Claim, Run
 from circuit_claims.spec.charts import Table
 from circuit_claims.spec.request import Measurement
 
 _MOST_SCALES = 12
+_MOST_MEASUREMENTS = 50
 
 
 class Point(NamedTuple):
@@ -71,3 +73,16 @@ def table(run: Run) -> Table | None:
         if cells
         else None
     )
+
+
+def measurements(run: Run) -> Table | None:
+    """For a few claims with no finding behind them, whose report would otherwise not say what was run."""
+    if run.resolved_study.get("finding") or not run.measurements:
+        return None
+    cells = tuple(
+        (each.prompt, "; ".join(map(describe_edit, each.edits)) or "none", describe_prediction(each))
+        for each in run.measurements[:_MOST_MEASUREMENTS]
+    )
+    rest = len(run.measurements) - len(cells)
+    caption = f"The record has {rest} more." if rest else "Every measurement in the record."
+    return Table(caption=caption, columns=("prompt", "edits", "result"), cells=cells)

@@ -16,6 +16,8 @@ from circuit_claims.views import drawing as d
 from circuit_claims.views.drawing import Drawing
 
 _MAX_ROWS = 48
+_HALF_OPAQUE = "80"
+"""After a colour's six digits."""
 _PREDICTIONS = {
     "baseline": (
         "Top tokens with no edit. Blue tokens begin the member's own answer; on the right is the whole prediction.",
@@ -40,7 +42,7 @@ class _Row(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "the author's" if self.printed else self.member
+        return f"{self.member}, author" if self.printed else self.member
 
 
 class _Bar(NamedTuple):
@@ -79,6 +81,9 @@ def figures(run: Run, study: SwapStudy) -> Iterator[Drawing]:
     for name, rows in (("baseline", clean), ("negation", negated), ("spared", spared), ("swap", swapped)):
         if rows:
             caption, claims = _PREDICTIONS[name]
+            caption += " The paler row under each has the author's numbers." * any(
+                row.printed for row in rows
+            )
             yield d.finish(_predictions(study, rows), name, caption, *claims)
     yield from _zeroing(study, swapped, zeroed)
 
@@ -146,7 +151,7 @@ def _predictions(study: SwapStudy, rows: list[_Row]) -> Axes:
             if token.p is None:
                 ax.text(0.01, y, f"{_text(token)} (probability not published)", va="center", size=7.5)
                 continue
-            bars.append(_Bar(y, x, token.p, _colour(study, row, token)))
+            bars.append(_Bar(y, x, token.p, _colour(study, row, token) + _HALF_OPAQUE * row.printed))
             fitting = [t for t in (f"{_text(token)} {token.p:.2f}", _text(token)) if 0.017 * len(t) < token.p]
             if fitting:
                 ax.text(x + token.p / 2, y, fitting[0], ha="center", va="center", size=7.5)
