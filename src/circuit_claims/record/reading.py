@@ -1,13 +1,17 @@
 """Opens a stored record of any format, and refuses one whose parts contradict each other."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from circuit_claims.files import explained, read_text, sha256
 from circuit_claims.record import verdicts
 from circuit_claims.record.schema import FORMAT, Claim, Record, Verdict, parse, serialise
-from circuit_claims.spec.request import Measurement
+from circuit_claims.spec.request import AnyEdit, Measurement
 
 
 def read_record(path: Path) -> Record:
@@ -28,7 +32,9 @@ def read_record(path: Path) -> Record:
             old = Record1.model_validate_json(text)
             record, hashes = Record.model_validate(old.migrated()).stored_as(old.digest()), old.hashes()
         else:
-            record = Record.model_validate(stored).stored_as(sha256(serialise(stored)))
+            digest = sha256(serialise(stored))
+            _share_edits(stored)
+            record = Record.model_validate(stored).stored_as(digest)
             hashes = [
                 (sha256(serialise(run["resolved_study"])), sha256(serialise(run["resolved_subject"])))
                 for run in stored["runs"]
@@ -36,6 +42,20 @@ def read_record(path: Path) -> Record:
         if problem := next(_contradictions(record, hashes, version), None):
             raise ValueError(f"{problem}: the record was altered")
     return record
+
+
+def _share_edits(stored: Any) -> None:
+    """Most edits recur, and checking each of them once saves much of the time that reading takes."""
+    adapter: TypeAdapter[AnyEdit] = TypeAdapter(AnyEdit)
+    checked: dict[str, AnyEdit] = {}
+    # Whatever is malformed stays as it is, for the whole record's check to name.
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        for run in stored["runs"]:
+            for measurement in run["measurements"]:
+                for i, edit in enumerate(edits := measurement.get("edits", [])):
+                    if (key := repr(edit)) not in checked:
+                        checked[key] = adapter.validate_python(edit)
+                    edits[i] = checked[key]
 
 
 def _contradictions(record: Record, hashes: list[tuple[str, str]], version: object) -> Iterator[str]:
