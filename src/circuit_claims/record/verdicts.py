@@ -84,10 +84,10 @@ def fails(origin: Origin, change: Change, *, strict: bool, is_base: bool = False
     return origin != "control" and change != "other" and not is_base
 
 
-def differences(record: Record, strict: bool = False) -> Iterator[Difference]:
+def differences(record: Record, strict: bool = False, only: Run | None = None) -> Iterator[Difference]:
     """Between each case that ran and what is expected of it: the base run's outcome, or else its listing."""
     bases = {(run.study, run.base) for run in record.runs}
-    for run in record.runs:
+    for run in [only] if only else record.runs:
         base, is_base = record.base_of(run), (run.study, run.subject) in bases
         for claim in run.claims:
             earlier = _cases(base, claim.id)

@@ -87,7 +87,7 @@ def _section(title: str, lines: list[str]) -> list[str]:
 def against_base(record: Record, run: Run, numbers: bool = True) -> list[str]:
     """For a run under --model, in brief. `numbers` adds those that moved most."""
     base = record.base_of(run)
-    found = [each for each in verdicts.differences(record) if each.run is run and each.change != "unexpected"]
+    found = [each for each in verdicts.differences(record, only=run) if each.change != "unexpected"]
     return _flips(base, run, found) + (_moves(base, run, shown=2) if base and numbers else [])
 
 
