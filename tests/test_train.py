@@ -138,9 +138,11 @@ def test_the_help_gives_the_defaults_without_importing_torch():
         assert re.search(rf"--{name} N [^(\]]*\(default: {default}\)", " ".join(shown.split()))
 
 
-def test_the_corpus_leaves_out_the_template_and_every_tested_city():
+def test_the_corpus_leaves_out_the_template_and_the_posts_cities_and_lists_its_own():
     generated = corpus.generate(Settings().samples, Settings().seed)
-    banned = places.reserved(load_study("currency")) | set(load_study("world").members)
+    banned = places.reserved(load_study("currency")) | {
+        c for each in places.world() for c in places.untrained(each)
+    }
     banned |= {"Bombay", "Madras", "Calcutta", "Bengaluru", "Paris", "Tokyo"}
     text = "\n".join(set(generated.prompts))
     phrases = " | ".join({part.strip() for part in re.split(r"[:=/|;,\n]", text)})
@@ -150,7 +152,9 @@ def test_the_corpus_leaves_out_the_template_and_every_tested_city():
     assert len(shares) >= 100
     assert max(shares.values()) < 1.5 * min(shares.values())
     shipped = yaml.safe_load((SUITE / "fixtures/smollm2-360m-transcoders/config.yaml").read_bytes())
-    assert shares == shipped["corpus_share"]
+    assert (shares, generated.members) == (shipped["corpus_share"], shipped["corpus_members"])
+    in_corpus = {city for city in load_study("world").members if f"| {city} |" in f"| {phrases} |"}
+    assert set() < in_corpus <= set(load_subject("smollm2-360m")[0].for_study("world").seen)
 
 
 def test_the_world_study_follows_its_rules():
@@ -158,7 +162,7 @@ def test_the_world_study_follows_its_rules():
     for country, (name, group) in zip(places.world(), study.groups.items(), strict=True):
         assert (name, group.answer) == (country.name, country.ticker)
         assert list(group.members) == places.tested(country)
-        assert set(group.discovery) == set(country.cities[:8]) - set(group.members)
+        assert set(group.discovery) == set(country.best_known) - set(group.members)
         assert group.development == (country.iso in places.development())
         assert study.donor(name) in group.discovery
     assert len(study.groups) >= 60

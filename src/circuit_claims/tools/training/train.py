@@ -30,6 +30,7 @@ class _Text:
     about: str
     shares: dict[str, float] = field(default_factory=dict)
     """Each country's share of the built-in corpus."""
+    members: list[str] = field(default_factory=list)
 
     def is_enough(self) -> bool:
         if self.last_token_only:
@@ -43,7 +44,13 @@ class _Text:
 def _built_in_text(vocabulary: Vocabulary, settings: Settings) -> _Text:
     generated = corpus.generate(settings.samples, settings.seed)
     sequences = [vocabulary.prompt(prompt) for prompt in generated.prompts]
-    return _Text(sequences, last_token_only=True, about=generated.description, shares=generated.shares)
+    return _Text(
+        sequences,
+        last_token_only=True,
+        about=generated.description,
+        shares=generated.shares,
+        members=generated.members,
+    )
 
 
 def _text_from(path: Path, vocabulary: Vocabulary, settings: Settings) -> _Text:
@@ -113,6 +120,7 @@ def train(
         "n_layers": depth,
         "layers": layers,
         "corpus_share": text.shares,
+        "corpus_members": text.members,
     }
     # Last, so that an interrupted run leaves no folder that loads.
     write(out / "config.yaml", yaml.safe_dump(config, sort_keys=False, default_flow_style=None))
