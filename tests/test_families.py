@@ -1,6 +1,5 @@
-"""Each family of model against plain transformers: answers, edits, every site, and gradients."""
+"""Each family of model against plain transformers: answers, edits, every site, and rehearsals."""
 
-from contextlib import ExitStack
 from functools import cache, partial
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 
 from circuit_claims import ClaimsError, Edit, Request
 from circuit_claims.engine.batch import Batch
-from circuit_claims.engine.edits import Mask
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.network import Site
 from circuit_claims.engine.reading import Query
@@ -16,7 +14,8 @@ from circuit_claims.engine.tree import ROOT, Round, Tree
 from circuit_claims.models.architectures import ARCHITECTURES
 from circuit_claims.spec.subject import Subject
 from tests.kit import tiny
-from tests.kit.plain import assert_equal_with_and_without_edits, logprob, modules, plain
+from tests.kit.plain import assert_equal_with_and_without_edits, modules, plain
+from tests.kit.rehearsed import assert_rehearses
 
 FAMILIES = {kind: (kind, {}) for kind in ARCHITECTURES.keys() - {"gemma3"}} | {
     "gpt_neox, sequential": ("gpt_neox", {"use_parallel_residual": False}),
@@ -136,64 +135,12 @@ def test_an_answer_beyond_gpt2s_last_position_is_refused(tmp_path):
         engine.measure([Request(prompt="ten tokens", answers=["a long answer"])])
 
 
-FEATURES = [(0, 1), (0, 2), (2, 3), (2, 4), (2, 5)]
-ANSWERS = [(40, 41, 42), (43,)]
-
-
-def assert_same_gradient(engine, model, hook_edits):
-    """`hook_edits(weights, position)` makes plain transformers set FEATURES to 2, each as far as its weight."""
-    weights = torch.tensor([0.3, 0.9, 0.5, 0.0], requires_grad=True)  # the last feature is not in the mask
-    positions, prompt = [3, len(PROMPT)], engine.vocabulary.prompt(PROMPT)
-    requests = [
-        Request(prompt=PROMPT, edits=[Edit(features=FEATURES, value=2, position=at)], attention="free")
-        for at in positions
-    ]
-    ours = engine.logprobs(requests, ANSWERS, Mask(FEATURES[:-1], weights)).cpu()
-    for measured, position, answer in zip(ours, positions, ANSWERS, strict=True):
-        with ExitStack() as hooks:
-            for handle in hook_edits(dict(zip(FEATURES, [*weights, 1.0], strict=True)), position):
-                hooks.enter_context(handle)
-            expected = logprob(model, prompt, answer)
-        [gradient], [theirs] = (
-            torch.autograd.grad(y, weights, retain_graph=True) for y in (measured, expected)
-        )
-        assert measured.item() == pytest.approx(expected.item(), abs=1e-4)
-        assert torch.allclose(gradient, theirs, rtol=1e-3, atol=1e-5)
-        assert theirs.abs().max() > 1e-3
-
-
 @every_family
-def test_gradients_through_neuron_edits_equal_plain_transformers(neurons, family):
-    model = plain(neurons(family))
-
-    def move(position, index, weight, _, inputs):
-        moved = inputs[0].clone()
-        moved[0, position, index] += weight * (2 - inputs[0][0, position, index])
-        return moved
-
-    def hook_edits(weights, position):
-        for (layer, index), weight in weights.items():
-            yield modules(model, layer)[2].register_forward_pre_hook(partial(move, position, index, weight))
-
-    assert_same_gradient(neurons(family), model, hook_edits)
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_rehearsal_of_neuron_edits_equals_the_engine(neurons, family, lasting):
+    assert_rehearses(neurons(family), {1: [1, 2], 2: [3, 4, 5]}, lasting)
 
 
-def test_gradients_through_transcoder_edits_equal_plain_transformers(tiny_subject):
-    engine = FastEngine(tiny_subject("llama"))
-    model = plain(engine)
-
-    def add(position, layer, index, weight, _, inputs, output):
-        W_enc, b_enc, threshold, W_dec = (
-            engine.dictionary.files.tensor(layer, name)[index]
-            for name in ("W_enc", "b_enc", "threshold", "W_dec")
-        )
-        pre = inputs[0][0, position] @ W_enc + b_enc
-        added = weight * (2 - pre * (pre > threshold)) * W_dec
-        return output.index_add(1, torch.tensor([position]), added[None, None])
-
-    def hook_edits(weights, position):
-        for (layer, index), weight in weights.items():
-            mlp = model.model.layers[layer].mlp
-            yield mlp.register_forward_hook(partial(add, position, layer, index, weight))
-
-    assert_same_gradient(engine, model, hook_edits)
+@pytest.mark.parametrize("setup", sorted(tiny.SETUPS))
+def test_a_rehearsal_of_transcoder_edits_equals_the_engine(tiny_subject, setup):
+    assert_rehearses(FastEngine(tiny_subject(setup)), {0: [1, 2], 2: [3, 4, 5]}, lasting=True)

@@ -53,7 +53,7 @@ class _Group(NamedTuple):
     """Consecutive blocks that go through one call."""
 
     first_row: int
-    query_rows: Int[Tensor, "block query"]
+    query_nodes: Int[Tensor, "block query"]
     key_nodes: Int[Tensor, "block column"]
     value_nodes: Int[Tensor, "block column"]
     mask: Float[Tensor, "block 1 query column"]
@@ -82,6 +82,8 @@ class TreeAttention:
         if layer in self._looks:
             self._looks[layer](query, keys, settings)
         live, heads, _ = query.shape
+        queries = tree.keep(layer, "queries", query) if tree.keeps_queries else query
+        query_rows = (table_rows - (len(keys) - len(queries))).clamp_(min=0)
         kv_heads, sharing = key.shape[1], heads // key.shape[1]
         reach = min(settings.window or self._longest, self._longest)
         if reach not in self._plans:
@@ -92,9 +94,8 @@ class TreeAttention:
                 break
             blocks = slice((remaining + self._block - 1) // self._block)
             # The last block may hold rows that start later. Any query stands in for theirs, and is dropped.
-            query_rows = group.query_rows[blocks, :remaining].clamp(max=live - 1)
             mixed = _mix(
-                _by_key_head(query, query_rows, kv_heads),
+                _by_key_head(queries, query_rows[group.query_nodes[blocks, :remaining]], kv_heads),
                 _by_key_head(keys, table_rows[group.key_nodes[blocks]], kv_heads),
                 _by_key_head(values, table_rows[group.value_nodes[blocks]], kv_heads),
                 group.mask[blocks, :, : remaining * sharing],
@@ -108,9 +109,8 @@ class TreeAttention:
         this_round = self._round
         size = min(self._block, len(this_round.nodes))
         blocks = np.pad(this_round.nodes, (0, -len(this_round.nodes) % size), mode="edge").reshape(-1, size)
-        # A frozen node attends with its twin's query. Only prompts are frozen, so both are in this round.
-        query_rows = this_round.rows(np.where(this_round.frozen[blocks], this_round.twin[blocks], blocks))
-        budget = _CPU_SCORES if query_rows.device.type == "cpu" else _GPU_SCORES
+        query_nodes = this_round.upload(np.where(this_round.frozen[blocks], this_round.twin[blocks], blocks))
+        budget = _CPU_SCORES if query_nodes.device.type == "cpu" else _GPU_SCORES
         planned_together = max(1, _PAIRS_PLANNED // (size * reach))
         for first in range(0, len(blocks), planned_together):
             some = slice(first, first + planned_together)
@@ -122,7 +122,7 @@ class TreeAttention:
                 seen = this_round.upload(columns.seen[group, None, :, :width])
                 yield _Group(
                     first_row=(first + offset) * size,
-                    query_rows=query_rows[some][group],
+                    query_nodes=query_nodes[some][group],
                     key_nodes=this_round.upload(columns.keys[group, :width]),
                     value_nodes=this_round.upload(columns.values[group, :width]),
                     mask=torch.where(seen, 0.0, -torch.inf).to(dtype).repeat_interleave(sharing, 2),
