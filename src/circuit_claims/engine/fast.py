@@ -14,9 +14,8 @@ from torch import Tensor
 from circuit_claims.engine.attention import ATTENTION
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
-from circuit_claims.engine.edits import Mask
 from circuit_claims.engine.network import Network, Site
-from circuit_claims.engine.reading import Query, Reader, finite
+from circuit_claims.engine.reading import Reader, finite
 from circuit_claims.engine.runs import Runs
 from circuit_claims.engine.splitter import Splitter
 from circuit_claims.engine.tree import Round, Tree
@@ -77,33 +76,9 @@ class FastEngine(Engine):
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement]:
         return self._each(requests, partial(self._measure, self.reader(among)))
 
-    def margins(self, requests: Sequence[Request]) -> list[dict[str, float]]:
-        """Each answer's margin alone, for a search: half the work, since no prediction is followed."""
-        reader = self.reader()
-        return self._each(requests, lambda some, batch: reader.read(some, partial(batch.ask, top=1), True))
-
     def watched(self, requests: Sequence[Request]) -> list[dict[str, tuple[float, ...]]]:
         """The watched activations alone, for a search: one pass over the prompts."""
         return self._each(requests, lambda some, batch: [seen.activations for seen in batch.watched(some)])
-
-    def logprobs(
-        self, requests: Sequence[Request], answers: Sequence[Tokens], mask: Mask | None = None
-    ) -> Float[Tensor, " request"]:
-        """The log-probability of each request's answer, with a gradient for the mask's weights.
-
-        The requests run as one batch, since a backward pass keeps all of them in memory anyway.
-        """
-        runs = self.resolve(requests)
-        queries = [
-            Query(index, answer[:step], wanted=(token,))
-            for index, answer in enumerate(answers)
-            for step, token in enumerate(answer)
-        ]
-        logits = self.network.logits(Batch(self, self.network, runs, mask).resid(queries))
-        wanted = torch.tensor([query.wanted for query in queries], device=self.device)
-        steps = logits.log_softmax(-1, dtype=torch.float32).gather(1, wanted)[:, 0]
-        by_answer = steps.split([len(answer) for answer in answers])
-        return torch.nn.utils.rnn.pad_sequence(list(by_answer)).sum(0)
 
     @_collector_paused()
     def _each(
@@ -156,11 +131,11 @@ class FastEngine(Engine):
             for layer in layers
         }
 
-    def activations(self, prompts: Sequence[str], layers: Collection[int]) -> Iterator[tuple[int, Tensor]]:
-        """Every feature at each prompt's last token, with one layer's dictionary in memory at a time."""
-        traced = self.trace(
-            [self.vocabulary.prompt(p) for p in prompts], layers, [self.dictionary.input_hook]
-        )
+    def activations(
+        self, sequences: Sequence[Tokens], layers: Collection[int]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Every feature at each sequence's last token, with one layer's dictionary in memory at a time."""
+        traced = self.trace(sequences, layers, [self.dictionary.input_hook])
         for layer, [inputs] in traced.items():
             yield layer, self.dictionary.encoder(layer)(inputs.to(self.device)).float().cpu()
 

@@ -36,12 +36,36 @@ class Listing(NamedTuple):
     reason: str
 
 
+class Placement(Typed):
+    """Where a study's edits act, and for how long."""
+
+    at: Literal["last", "member"]
+    """The prompt's last token, or the member's."""
+    lasting: bool = False
+    """Whether they are made at each token of the answer too."""
+
+
+class Quality(Typed):
+    """How well the search did, by its own test."""
+
+    right: _Index
+    members: _Index
+    """Of the members that it looked at, `right` have the right answer unedited."""
+    worked: _Index
+    swaps: _Index
+    left_out: tuple[Name, ...] = ()
+    """The swaps are of these members, on which it did not train. With none, they are of those on which it did."""
+
+
 class ForStudy(Typed):
     supernodes: Supernodes = {}
     seen: tuple[Name, ...] = ()
     """Members that were looked at when the features were chosen."""
     donors: dict[Name, Name] = {}
     """For each supernode, the member from which its activations are taken, where the study leaves a choice."""
+    edit: Placement | None = None
+    """That for which the features were found. With one, `donors` count wherever the study names none."""
+    search: Quality | None = None
 
 
 class Subject(ForStudy):

@@ -49,14 +49,14 @@ def checks_parity(job: Job) -> bool:
 
 def engines_agree(lab: Lab) -> Outcome:
     """On the post's conditions for one member of each of two groups, continuations included."""
-    method, requests = experiment(lab), []
+    once = experiment(lab).placement.model_copy(update={"lasting": False})  # circuit-tracer has no other
+    method, requests = experiment(lab).varied(edit=lab.subject.edit and once), []
     groups = list(method.study.groups)[:2]
     for own, other in (groups, groups[::-1]):
         member = method.study.groups[own].members[-1]
         for condition in (BASELINE, Condition("negate", own), Condition("swap", other)):
-            requests.append(
-                method.under(member, condition).model_copy(update={"watch": method.watch(groups)})
-            )
+            watch = method.request(member, "", (), watch=method.watch(groups)).watch
+            requests.append(method.under(member, condition).model_copy(update={"watch": watch}))
     requests.append(requests[-1].model_copy(update={"attention": "free", "condition": "free attention"}))
     requests += [_clean(method, method.donor(group), group) for group in groups]
 

@@ -7,9 +7,9 @@ from typing import Literal
 
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.result import TOP
-from circuit_claims.spec.request import Edit, Feature, Request, Steer, Watch
-from circuit_claims.spec.subject import Subject
-from circuit_claims.swap.study import SwapStudy, as_swap_study
+from circuit_claims.spec.request import Edit, Feature, Position, Request, Steer, Watch
+from circuit_claims.spec.subject import Placement, Subject
+from circuit_claims.swap.study import SwapStudy, as_swap_study, fill, up_to_member
 
 NEURON_RATIO = 0.5
 """Neurons are never zero: they count as off at under this share of their strength where they are on."""
@@ -44,9 +44,18 @@ class Condition:
 BASELINE = Condition("baseline")
 
 
+def position_of(placement: Placement, template: str, member: str) -> Position:
+    """As text, where it is the member's: with as much of what comes before as makes it occur only once."""
+    if placement.at == "last":
+        return -1
+    prompt, beginning = fill(template, member), up_to_member(template, member)
+    endings = (beginning[start:] for start in reversed(range(len(beginning) - len(member) + 1)))
+    return next((text for text in endings if prompt.find(text) == prompt.rfind(text)), beginning)
+
+
 class Experiment:
     def __init__(self, study: SwapStudy, subject: Subject) -> None:
-        self.study, self.subject = study, subject
+        self.study, self.subject, self.placement = study, subject, study.placement(subject)
         # Made once, since a large study asks for each in hundreds of requests.
         self._watches = {
             group: Watch(name=group, features=subject.supernode(group)) for group in study.groups
@@ -54,7 +63,15 @@ class Experiment:
         self._edits: dict[tuple[tuple[Feature, ...], float, str | None], Edits] = {}
 
     def donor(self, group: str) -> str:
-        return self.study.donor(group, self.subject.donors.get(group))
+        return self.study.donor(group, self.subject)
+
+    def position(self, member: str, template: str | None = None) -> Position:
+        """Where the member's prompt is edited and watched."""
+        return position_of(self.placement, template or self.study.template, member)
+
+    def varied(self, **found: object) -> "Experiment":
+        """With other supernodes, donors or edit than the subject's."""
+        return Experiment(self.study, self.subject.model_copy(update=found))
 
     def negation(self, group: str, scale: float | None = None, of: Sequence[Feature] | None = None) -> Edits:
         """`of` are features to edit in place of the group's supernode."""
@@ -63,15 +80,24 @@ class Experiment:
     def injection(
         self, group: str, scale: float | None = None, of: Sequence[Feature] | None = None, donor: str = ""
     ) -> Edits:
-        prompt = self.study.prompt(donor or self.donor(group))
-        return self._edit(group, of, self.study.scales.inject if scale is None else scale, prompt)
+        scale = self.study.scales.inject if scale is None else scale
+        return self._edit(group, of, scale, donor or self.donor(group))
 
     def _edit(self, group: str, of: Sequence[Feature] | None, scale: float, donor: str | None) -> Edits:
         features = tuple(self.subject.supernode(group) if of is None else of)
         if (features, scale, donor) not in self._edits:
-            edits = (Edit(features=features, scale=scale, donor=donor),) if features else ()
-            self._edits[features, scale, donor] = edits
+            self._edits[features, scale, donor] = (self.edit(features, scale, donor),) if features else ()
         return self._edits[features, scale, donor]
+
+    def edit(self, features: tuple[Feature, ...], scale: float, donor: str | None) -> Edit:
+        """To `scale` times their activations on the member itself, or on the member `donor`."""
+        return Edit(
+            features=features,
+            scale=scale,
+            donor=donor and self.study.prompt(donor),
+            donor_position=self.position(donor) if donor and self.placement.at == "member" else None,
+            lasting=self.placement.lasting,
+        )
 
     def swap(self, own: str, other: str) -> Edits:
         return self.negation(own) + self.injection(other)
@@ -79,11 +105,27 @@ class Experiment:
     def watch(self, groups: Iterable[str]) -> tuple[Watch, ...]:
         return tuple(self._watches[group] for group in groups)
 
-    def request(self, member: str, condition: str, edits: Edits, *groups: str, **options: object) -> Request:
-        """A lean request, which scores the answers of `groups` and reports the top token alone."""
+    def request(
+        self,
+        member: str,
+        condition: str,
+        edits: Edits,
+        *groups: str,
+        template: str | None = None,
+        watch: tuple[Watch, ...] = (),
+        **options: object,
+    ) -> Request:
+        """A lean request, which scores the answers of `groups` and reports the top token alone.
+
+        It moves the edits and watches to where this experiment acts in the member's prompt.
+        """
+        if (position := self.position(member, template)) != -1:
+            edits = tuple(edit.model_copy(update={"position": position}) for edit in edits)
+            watch = tuple(each.model_copy(update={"position": position}) for each in watch)
         answers = tuple(self.study.groups[group].answer for group in groups)
-        fields = {"member": member, "condition": condition, "prompt": self.study.prompt(member)}
-        return Request.model_validate(fields | {"edits": edits, "answers": answers, "top": 1} | options)
+        prompt = fill(template or self.study.template, member)
+        fields = {"member": member, "condition": condition, "prompt": prompt, "edits": edits, "watch": watch}
+        return Request.model_validate(fields | {"answers": answers, "top": 1} | options)
 
     def conditions(self, member: str) -> list[Condition]:
         """All of the post's, for one member."""

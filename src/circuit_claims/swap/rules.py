@@ -64,6 +64,12 @@ def require_task(lab: Lab) -> None:
         raise Untrusted(CANNOT_DO_THE_TASK)
 
 
+def require_last_token(lab: Lab) -> None:
+    """For a rule about what reaches the supernodes after the member."""
+    if experiment(lab).placement.at != "last":
+        raise NotTested("these features are at the member's token, and this rule is about the last")
+
+
 def require_breaking(lab: Lab, group: str) -> None:
     """For a rule that a negation spares something, which a negation that does nothing would pass."""
     if not _negation_breaks(lab, group):

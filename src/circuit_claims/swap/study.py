@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -12,16 +12,26 @@ from circuit_claims.errors import ClaimsError
 from circuit_claims.files import Name, Typed, suggest
 from circuit_claims.spec.finding import load_study
 from circuit_claims.spec.study import Study
+from circuit_claims.spec.subject import ForStudy, Placement, Subject
 
 FEW_GROUPS = 8
 MAX_GROUPS = 500
 MAX_SWAPS = 250_000
 MAX_TEMPLATE = 50_000
+POSTS_EDIT = Placement(at="last")
+GOOD_SEARCH = 0.8
+"""A search that swaps a smaller share of its own members may be why a claim fails."""
 _BRACES = re.compile(r"\{\{|\}\}|\{\s*[\w -]*\}|[{}]")
 
 
 def fill(template: str, member: str) -> str:
     return _BRACES.sub(lambda m: m[0][0] if m[0] in ("{{", "}}") else member, template)
+
+
+def up_to_member(template: str, member: str) -> str:
+    """The beginning of the filled template, through the member."""
+    [placeholder] = (brace for brace in _BRACES.finditer(template) if brace[0] not in ("{{", "}}"))
+    return fill(template[: placeholder.end()], member)
 
 
 def _one_placeholder(template: str) -> str:
@@ -88,6 +98,8 @@ class SwapStudy(Study):
     donors: dict[Name, Name] = {}
     choose_donors: bool = False
     """Donors that are not named are discovery members: the one that `discover` chose, else the first."""
+    edit: Literal["post"] | None = None
+    """Pins the post's edit, whatever the subject chose: at the last token, for that token alone."""
     templates: dict[Name, Template] = {}
     attributes: dict[Name, Attribute] = {}
     variation: Variation | None = None
@@ -180,12 +192,44 @@ class SwapStudy(Study):
     def prompt(self, member: str) -> str:
         return fill(self.template, member)
 
-    def donor(self, group: str, chosen: str | None = None) -> str:
-        """`chosen` is the subject's choice, which counts only where the study leaves one."""
+    def placement(self, found: ForStudy) -> Placement:
+        return POSTS_EDIT if self.edit else found.edit or POSTS_EDIT
+
+    def fixed_donor(self, group: str) -> str | None:
+        """None where a search may choose one."""
+        is_open = group not in self.donors and (self.choose_donors or not self.edit)
+        return None if is_open and self.groups[group].discovery else self.donor(group)
+
+    def donor(self, group: str, found: ForStudy | None = None) -> str:
+        """The subject's choice counts only where the study leaves one."""
         members, discovery = self.groups[group].members, self.groups[group].discovery
-        if group not in self.donors and self.choose_donors and discovery:
-            return chosen if chosen and chosen in discovery else discovery[0]
-        return self.donors.get(group, members[0])
+        if group in self.donors:
+            return self.donors[group]
+        if (
+            found
+            and found.donors.get(group) in discovery
+            and (self.choose_donors or (found.edit and not self.edit))
+        ):
+            return found.donors[group]
+        return discovery[0] if self.choose_donors and discovery else members[0]
+
+    def caveats(self, subject: Subject) -> list[str]:
+        used, search, caveats = self.placement(subject), subject.search, []
+        if used != POSTS_EDIT:
+            caveats.append(f"the edit is not the post's: it {describe_placement(used)}")
+        if subject.edit and subject.edit != used:
+            caveats.append(
+                f"the features were found for another edit, which {describe_placement(subject.edit)}"
+            )
+        if search and search.worked < GOOD_SEARCH * search.swaps:
+            caveats.append(f"only {search.worked} of the search's own {search.swaps} swaps worked")
+        return caveats
+
+
+def describe_placement(placement: Placement) -> str:
+    """What the edit does, beginning with a verb."""
+    where = "the member's last token" if placement.at == "member" else "the last token"
+    return f"acts at {where}" + (" and lasts through the answer" if placement.lasting else "")
 
 
 def _no_repeats(lists: Mapping[str, Iterable[str]], fix: str) -> None:

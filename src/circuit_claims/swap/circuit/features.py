@@ -14,6 +14,7 @@ from circuit_claims.swap.cases import MemberAndGroup
 from circuit_claims.swap.circuit import heads
 from circuit_claims.swap.circuit.question import Conditions, question
 from circuit_claims.swap.circuit.stream import HALF
+from circuit_claims.swap.rules import require_last_token
 
 LEAST_CHANGE = 0.1
 """A supernode tells two groups apart if its activations on them differ by this share of their size."""
@@ -59,6 +60,7 @@ def _progress(group: str, clean: Result, patched: Result, donors: Sequence[Resul
 
 
 def follow_heads(lab: Lab, pair: MemberAndGroup) -> Outcome:
+    require_last_token(lab)
     heads.require_swapping(lab)
     clean, patched = _watched(lab, pair, "clean"), _watched(lab, pair, "patched")
     own, donors = question(lab).group_of[pair.member], _on_donors(lab, pair.other)
@@ -75,6 +77,7 @@ def follow_heads(lab: Lab, pair: MemberAndGroup) -> Outcome:
 
 
 def mediate(lab: Lab, pair: MemberAndGroup) -> Outcome:
+    require_last_token(lab)
     heads.require_swapping(lab)
     asked, patched = question(lab), _watched(lab, pair, "patched")
     whole, around = asked.effect(pair, patched), asked.effect(pair, _watched(lab, pair, "held"))

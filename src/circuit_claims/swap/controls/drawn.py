@@ -28,7 +28,7 @@ PROMPTS = 60
 
 class Drawn(NamedTuple):
     member: str
-    prompt: str
+    template: str
 
 
 def _search(lab: Lab, condition: Callable[[Drawn], bool]) -> Drawn | None:
@@ -39,7 +39,8 @@ def _search(lab: Lab, condition: Callable[[Drawn], bool]) -> Drawn | None:
 
     def build(examples: list[str], link: str, separator: str, member: str) -> Drawn:
         opening = "".join(f"{example}{link}{variation.examples[example]}{separator}" for example in examples)
-        return Drawn(member, f"{opening}{member}{link.rstrip(' ')}")
+        before, after = (text.replace("{", "{{").replace("}", "}}") for text in (opening, link.rstrip(" ")))
+        return Drawn(member, f"{before}{{member}}{after}")
 
     examples = st.lists(st.sampled_from(list(variation.examples)), min_size=1, max_size=3, unique=True)
     parts = map(st.sampled_from, (variation.links, variation.separators, list(study.members)))
@@ -60,7 +61,7 @@ def _search(lab: Lab, condition: Callable[[Drawn], bool]) -> Drawn | None:
 def _request(lab: Lab, drawn: Drawn, name: str | int) -> Request:
     method = experiment(lab)
     watch = method.watch(method.study.groups)
-    return method.request(drawn.member, label("drawn", name), (), prompt=drawn.prompt, watch=watch)
+    return method.request(drawn.member, label("drawn", name), (), template=drawn.template, watch=watch)
 
 
 def _judge(lab: Lab, member: str, result: Result) -> list[Outcome]:

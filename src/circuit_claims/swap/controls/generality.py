@@ -9,8 +9,7 @@ from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.request import Request
 from circuit_claims.swap.experiment import Experiment, experiment, label
-from circuit_claims.swap.rules import CANNOT_DO_THE_TASK, already_gives, require_task
-from circuit_claims.swap.study import fill
+from circuit_claims.swap.rules import CANNOT_DO_THE_TASK, already_gives, require_last_token, require_task
 from circuit_claims.swap.trial import Side
 
 if TYPE_CHECKING:
@@ -77,7 +76,7 @@ def _swaps(
                 member,
                 label(setting, kind, other),
                 edits,
-                prompt=fill(template, member),
+                template=template,
                 answers=answers[other],
             )
             for member, other in method.study.pairs
@@ -96,6 +95,7 @@ def _swaps(
 
 
 def lies_on_the_path(lab: Lab) -> Outcome:
+    require_last_token(lab)
     study = experiment(lab).study
     member = study.headline or ""
 

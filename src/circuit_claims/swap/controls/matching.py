@@ -12,9 +12,11 @@ from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import short
 from circuit_claims.errors import Unavailable
 from circuit_claims.models.architectures import OUTPUT_HOOKS
+from circuit_claims.models.tokens import Tokens
 from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Edit, Feature, Request, Steer
 from circuit_claims.swap.experiment import Condition, Edits, Experiment, label
+from circuit_claims.swap.study import fill, up_to_member
 
 
 class Change(NamedTuple):
@@ -35,7 +37,7 @@ class Matcher:
         self._activations, self._directions, self._columns = {}, {}, {}
         self._row = {name: i for i, name in enumerate(names)}
         layers = method.subject.layers
-        for layer, activations in engine.activations([*map(study.prompt, names)], layers) if layers else ():
+        for layer, activations in engine.activations([*map(self._tokens, names)], layers) if layers else ():
             features = sorted(
                 {*activations.any(0).nonzero()[:, 0].tolist()} | {i for at, i in self._taken if at == layer}
             )
@@ -44,6 +46,10 @@ class Matcher:
             self._directions[layer] = engine.directions(layer, features).numpy()
         self._pools: dict[tuple[int, str], list[int]] = {}
         self._means: dict[tuple[int, tuple[str, ...]], np.ndarray] = {}
+
+    def _tokens(self, member: str) -> Tokens:
+        """Of its prompt, up to where that is edited."""
+        return self._engine.vocabulary.up_to(self.method.study.prompt(member), self.method.position(member))
 
     def _written(self, layer: int, features: Sequence[int], member: str) -> np.ndarray:
         """What these features write, at their clean activations on `member`."""
@@ -97,10 +103,8 @@ class Matcher:
             if a == 0 or b * b < a * c:
                 return None
             scale = (b + math.copysign(math.sqrt(b * b - a * c), -1 if source == member else 1)) / a
-            donor = None if source == member else self.method.study.prompt(source)
-            edits.append(
-                Edit(features=tuple((layer, f) for f in features), scale=round(scale, 3), donor=donor)
-            )
+            donor = None if source == member else source
+            edits.append(self.method.edit(tuple((layer, f) for f in features), round(scale, 3), donor))
         return tuple(edits)
 
     def random_requests(self, draws: int) -> list[Request]:
@@ -132,7 +136,7 @@ class Matcher:
         engine, study, dictionary = self._engine, self.method.study, self._engine.dictionary
         scales: dict[tuple[int, str], float] = {}
         layers = [at for at in self.method.subject.layers if dictionary.coding(at).normalization != "none"]
-        prompts = [engine.vocabulary.prompt(study.prompt(member)) for member in study.members]
+        prompts = [self._tokens(member) for member in study.members]
         traced = engine.trace(prompts, layers, [dictionary.input_hook]) if layers else {}
         for layer, [inputs] in traced.items():
             if (column := dictionary.coding(layer).output_scale(inputs)) is not None:
@@ -143,16 +147,18 @@ class Matcher:
         self, layer: int, toward: tuple[str, ...], away: tuple[str, ...], norm: float
     ) -> Steer:
         """Taken and added where the features write: an MLP's output is too weak a rival to the whole stream."""
-        hook = self._engine.dictionary.output_hook
+        hook, lasting = self._engine.dictionary.output_hook, self.method.placement.lasting
         if hook in OUTPUT_HOOKS:
-            return Steer(layer=layer, toward=toward, away=away, norm=norm)
+            return Steer(layer=layer, toward=toward, away=away, norm=norm, lasting=lasting)
         mlp_before = {"hook_resid_post": layer, "hook_resid_pre": layer - 1}.get(hook, -1)
         if mlp_before < 0:
             raise Unavailable(
                 f"a vector cannot be added at {hook} of layer {layer}, where the features write"
             )
         difference = self._mean(layer, toward) - self._mean(layer, away)
-        return Steer(layer=mlp_before, vector=tuple(map(short, difference.tolist())), norm=norm)
+        return Steer(
+            layer=mlp_before, vector=tuple(map(short, difference.tolist())), norm=norm, lasting=lasting
+        )
 
     def _mean(self, layer: int, prompts: tuple[str, ...]) -> np.ndarray:
         """Of the site that the features write, at the prompts' last tokens."""
@@ -166,8 +172,9 @@ class Matcher:
     def mean_difference_requests(self) -> list[Request]:
         """The means are over discovery members, or where a study has none over the tested ones."""
         method, requests, scales = self.method, [], self._output_scales()
+        as_far_as_edited = up_to_member if method.placement.at == "member" else fill
         prompts = {
-            n: tuple(map(method.study.prompt, g.discovery or g.members))
+            n: tuple(as_far_as_edited(method.study.template, m) for m in g.discovery or g.members)
             for n, g in method.study.groups.items()
         }
         for member, other in method.study.pairs:
