@@ -6,7 +6,7 @@ import tomlkit
 
 import circuit_claims
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.swap.controls import world
+from circuit_claims.swap.controls import targets, world
 from circuit_claims.swap.controls.matching import Matcher
 from circuit_claims.swap.experiment import Experiment
 from circuit_claims.swap.study import SwapStudy
@@ -34,7 +34,7 @@ def test_random_edits_match_the_supernodes_in_number_layers_and_norm(tiny_subjec
     subject = tiny_subject("llama").model_copy(update={"supernodes": supernodes})
     engine, protocol = FastEngine(subject), Experiment(study, subject)
     prompts = [study.prompt(member) for member in study.members]
-    clean = dict(engine.activations(prompts, [1, 2, 3]))
+    clean = dict(engine.activations([*map(engine.vocabulary.prompt, prompts)], [1, 2, 3]))
 
     def sizes(prompt, edits):
         found = []
@@ -113,16 +113,16 @@ def test_the_swap_rate_counts_no_failed_or_confounded_swap(tmp_path, flaws, seen
     ("flaws", "explanation"), [({"dead": True}, "no such features"), ({"weak_injection": True}, "spread out")]
 )
 def test_a_failing_group_is_given_its_explanation(tmp_path, flaws, explanation):
-    targets = world.success_rises_with_representation(three_countries(tmp_path, **flaws)).details["targets"]
-    assert (targets[-1]["group"], targets[-1]["explanation"]) == ("India", explanation)
+    rows = targets.success_rises_with_representation(three_countries(tmp_path, **flaws)).details["targets"]
+    assert (rows[-1]["group"], rows[-1]["explanation"]) == ("India", explanation)
 
 
 @pytest.mark.parametrize(("rates", "holds"), [(range(12), True), ([0, 1] * 6, False), ([1] * 12, False)])
 def test_rare_groups_fail_only_if_success_follows_the_proxy(tmp_path, monkeypatch, rates, holds):
     rows = [{"representation": 10**i, "rate": rate} for i, rate in enumerate(rates)]
-    monkeypatch.setattr(world, "_diagnose", lambda *_: rows)
-    assert world.success_rises_with_representation(three_countries(tmp_path)).holds == holds
+    monkeypatch.setattr(targets, "_diagnose", lambda *_: rows)
+    assert targets.success_rises_with_representation(three_countries(tmp_path)).holds == holds
 
 
 def test_spearman_shares_ranks_between_ties():
-    assert world.spearman(np.array([1, 2, 3, 4]), np.array([0, 0, 5, 9])) == pytest.approx(3 / 10**0.5)
+    assert targets.spearman(np.array([1, 2, 3, 4]), np.array([0, 0, 5, 9])) == pytest.approx(3 / 10**0.5)

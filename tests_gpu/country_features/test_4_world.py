@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuit_claims.swap.controls import world
+from circuit_claims.swap.controls import targets, world
 
 pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
@@ -10,10 +10,10 @@ pytestmark = pytest.mark.claim(finding="swap", origin="source")
 @pytest.mark.claim("rare-groups-fail", needs=lambda job: job.study.representation)
 def test_injection_fails_for_rare_groups(lab, check):
     """Injection works less often for groups that are less well represented."""
-    check(world.success_rises_with_representation(lab))
+    check(targets.success_rises_with_representation(lab))
 
 
 @pytest.mark.claim("swap-rate", origin="control", needs=lambda job: not job.study.is_small)
 def test_most_swaps_work(lab, check):
-    """Between groups whose baseline is right, at least 80% of swaps give the injected answer."""
+    """Of members whose baseline is right, at least 80% of swaps give the injected answer."""
     check(world.swap_rate_reaches(lab, 0.8))

@@ -11,7 +11,7 @@ from circuit_claims.errors import ClaimsError, NotTested, Untrusted
 from circuit_claims.spec.charts import Chart
 from circuit_claims.spec.request import Measurement
 
-Qualifier = Literal["confounded", "implied"]
+Qualifier = Literal["confounded", "implied", "seen"]
 _FAILURES_SHOWN = 3
 
 
@@ -43,9 +43,12 @@ class Outcome:
     def __bool__(self) -> bool:
         return self.holds
 
-    def marked(self, *, confounded: bool = False, implied: bool = False) -> Self:
-        """`confounded`: something other than the tested edit gives this too. `implied`: it could not differ."""
-        applies = zip(get_args(Qualifier), (confounded, implied), strict=True)
+    def marked(self, *, confounded: bool = False, implied: bool = False, seen: bool = False) -> Self:
+        """`confounded`: something other than the tested edit gives this too. `implied`: it could not differ.
+
+        `seen`: some of what it tests was looked at when the features were made or chosen.
+        """
+        applies = zip(get_args(Qualifier), (confounded, implied, seen), strict=True)
         return replace(self, marks=self.marks + tuple(mark for mark, given in applies if given))
 
     def inconclusive(self, why: str) -> Self:

@@ -1,0 +1,121 @@
+"""Among many groups, which are hard to swap into, and why."""
+
+import random
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.outcome import Outcome
+from circuit_claims.spec.options import SEED
+from circuit_claims.spec.request import Request, Steer
+from circuit_claims.swap.controls.world import RESAMPLES, Swaps, interval, swaps, unscored
+from circuit_claims.swap.experiment import experiment, label
+from circuit_claims.swap.study import POSTS_EDIT
+from circuit_claims.swap.trial import trial
+
+if TYPE_CHECKING:
+    from circuit_claims.engine.fast import FastEngine
+
+SHARES = (0.25, 0.5, 0.75, 1.0)
+PROBES = 8
+FAILING = 0.5
+"""A target that fewer of the swaps reach is diagnosed."""
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, centred and doubled, with ties sharing their mean rank."""
+    a, b = values[..., :, None], values[..., None, :]
+    ranks: np.ndarray = np.sign(a - b).sum(-1)
+    return ranks
+
+
+def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Zero where either is constant."""
+    x, y = _ranks(x), _ranks(y)
+    spread = np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
+    correlation: np.ndarray = (x * y).sum(-1) / np.where(spread, spread, 1)
+    return correlation
+
+
+def success_rises_with_representation(lab: Lab) -> Outcome:
+    rows = _diagnose(lab, swaps(lab))
+    x, y = (np.array([row[key] for row in rows]) for key in ("representation", "rate"))
+    resampled = np.random.default_rng(SEED).integers(len(rows), size=(RESAMPLES, len(rows)))
+    low, high = interval([spearman(x[chosen], y[chosen]) for chosen in resampled])
+    proxy = experiment(lab).study.representation
+    return Outcome(
+        low > 0,
+        f"the 95% interval of the rank correlation between {proxy} and success as a target is above zero",
+        low,
+        f"correlation {spearman(x, y):.2f} ({low:.2f} to {high:.2f}), over the {len(rows)} groups with a right baseline",
+        untested=unscored(lab),
+    ).showing(proxy=proxy, targets=rows)
+
+
+def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
+    """For each target: how often it is reached, and what tells the explanations of a failure apart."""
+    study, sources = experiment(lab).study, {}
+    rates = dict(zip(found.groups, (found.ours.whole.sum(0) / found.tried.sum(0)).tolist(), strict=True))
+    for target in (name for name, rate in rates.items() if rate < FAILING):
+        others = [member for member in found.members if study.members[member] != target]
+        sources[target] = random.Random(f"{SEED}:{target}").sample(others, min(PROBES, len(others)))
+
+    def patches(_: "FastEngine") -> list[Request]:
+        """A share of the whole difference between the donor's MLP outputs and the member's."""
+        method, requests = experiment(lab), []
+        at_last = method.varied(edit=POSTS_EDIT)
+        for target, members in sources.items():
+            for member in members:
+                toward, away = (study.prompt(method.donor(target)),), (study.prompt(member),)
+                for share in SHARES:
+                    edits = tuple(
+                        Steer(layer=layer, scale=share, toward=toward, away=away)
+                        for layer in lab.subject.layers
+                    )
+                    requests.append(
+                        at_last.request(member, label("patch", target, str(share)), edits, target)
+                    )
+        return requests
+
+    def dictionary() -> dict[str, list[float | None]]:
+        """For each group, its reconstruction error and its share of the training corpus."""
+        from circuit_claims.models.dictionary import Transcoders
+
+        engine = lab.fast_engine()
+        errors = engine.reconstruction_errors(study.prompts, lab.subject.layers)
+        by_member = dict(zip(study.members, errors, strict=True))
+        shares = (
+            engine.dictionary.files.config.corpus_share if isinstance(engine.dictionary, Transcoders) else {}
+        )
+        return {
+            n: [round(fmean(by_member[m] for m in g.members), 4), shares.get(n)]
+            for n, g in study.groups.items()
+        }
+
+    batch, fit, rows = lab.generated("patches", patches), lab.derive("dictionary", dictionary), []
+
+    def reaches(name: str, share: float) -> bool:
+        patched = (batch.get(member, label("patch", name, str(share))) for member in sources.get(name, ()))
+        outcomes = [result.predicts(study.groups[name].answer).holds for result in patched if result]
+        return bool(outcomes) and fmean(outcomes) >= FAILING
+
+    for name, rate in rates.items():
+        group, needed = study.groups[name], next((share for share in SHARES if reaches(name, share)), None)
+        error, corpus_share = fit[name]
+        fires = any(trial(lab, member).strength(name) for member in group.members)
+        explanation = "no such features" if not fires else "spread out" if needed else "beyond these MLPs"
+        rows.append(
+            {
+                "group": name,
+                "rate": round(rate, 4),
+                "representation": group.representation,
+                "features": len(lab.supernode(name)),
+                "mlp_share_needed": needed,
+                "reconstruction_error": error,
+                "corpus_share": corpus_share,
+                "explanation": None if rate >= FAILING else explanation,
+            }
+        )
+    return sorted(rows, key=lambda row: -row["rate"])
