@@ -86,6 +86,8 @@ class Flaws:
     two_steps: bool = False  # a head of layer 1 carries half of every city's country
     rival_heads: bool = False  # two more heads carry the country, and cancel each other
     bypassed: bool = False  # the features read the country from a head that the answer does not need
+    recalled: bool = False  # layer 0's MLP recalls the country at the city, and no neuron has it at the colon
+    prefixed: bool = False  # every answer begins with `$`, and the circuit acts at that token
     names: Literal["carrier", "other head", "faint carrier"] | None = None  # the head that answers `=`
 
 
@@ -107,7 +109,18 @@ def _countries(target, factor=1):
     return [(CITY + i, target + i, factor) for i in range(len(CITIES))]
 
 
+def _recall(w):
+    for i in range(len(CITIES)):
+        w["layers.0.mlp.gate_proj"][i, CONSTANT] = 20 / SIZE
+        w["layers.0.mlp.up_proj"][i, CITY + i] = 1 / 20
+        w["layers.0.mlp.down_proj"][COPY + i, i] = 1
+    _attend(w, 1, 0, COLON, [(COPY + i, TICKER + i, 1) for i in range(len(CITIES))])
+
+
 def _heads(w, flaws):
+    if flaws.recalled:
+        _recall(w)
+        return
     for head in range(HEADS):
         _attend(w, 0, head, COLON, _countries(COUNTRY) if head == CARRIER else _countries(SPARE, 0.001))
     if flaws.two_steps:
@@ -171,6 +184,9 @@ def _model(folder, flaws, of_features):
         unembed[vocab[filler], COLON] = 6 - 0.2 * i
     if flaws.own_lingers:
         unembed[vocab["INR"], COUNTRY] = 31.5
+    if flaws.prefixed:
+        embed[vocab[":"], EQUALS] = embed[vocab["$"], COLON] = 1
+        unembed[vocab["$"], EQUALS] = 100
     unembed[vocab[";"], ANSWERED] = 60
     model.save_pretrained(folder)
 

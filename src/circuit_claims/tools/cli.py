@@ -11,6 +11,7 @@ from pathlib import Path
 from circuit_claims.collector import collect_seldom
 from circuit_claims.errors import ClaimsError, NotTested
 from circuit_claims.spec.options import OPTIONS
+from circuit_claims.swap.search.settings import Settings as Search
 from circuit_claims.tools.training.settings import Settings
 
 
@@ -58,7 +59,10 @@ def _parser() -> argparse.ArgumentParser:
         help="transcoders or SAEs, as a hub id or folder (default with --model: neurons)",
     )
     discover.add_argument(
-        "--features", type=_positive, default=8, metavar="N", help="at most, a group (default: 8)"
+        "--features",
+        type=_positive,
+        metavar="N",
+        help=f"at most, a group (default: {Search.neurons} neurons, or {Search.trained} of a dictionary)",
     )
     discover.add_argument(
         "--contrasts", action="store_true", help="prefer features that are off on the study's contrasts"

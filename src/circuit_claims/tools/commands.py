@@ -7,7 +7,7 @@ from pathlib import Path
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.extras import require_extra
-from circuit_claims.files import INSTALLED, SUITE, SUITE_TESTS, as_text, explained, slug, suggest, write
+from circuit_claims.files import INSTALLED, SUITE, SUITE_TESTS, explained, slug, suggest, write
 from circuit_claims.record.reading import read_record
 from circuit_claims.spec.options import OPTIONS
 from circuit_claims.spec.subject import Subject, load_subject, locate, shareable
@@ -64,51 +64,15 @@ def _subject(arguments: Namespace) -> Subject:
 
 def discover(arguments: Namespace) -> None:
     from circuit_claims.record.store import reserve
-    from circuit_claims.tools.subject_file import write_subject
 
     study, out = load_swap_study(arguments.study), arguments.out
     if out.exists() or out.suffix != ".toml":
         raise ClaimsError(f"--out: name a .toml file that does not exist yet, not {out}")
     source = _subject(arguments)
     reserve(out.parent, Path.cwd())
-    from circuit_claims.engine.fast import FastEngine
-    from circuit_claims.swap import discover as search
-    from circuit_claims.tools.neuronpedia import read_supernodes
+    from circuit_claims.tools.discovery import write_found
 
-    subject = Subject(
-        name=as_text(out.stem),
-        model=source.model,
-        transcoders=source.transcoders,
-        dtype=source.dtype,
-        k=source.k,
-        bos=source.bos,
-    )
-    engine = FastEngine(subject, arguments.device)
-    if arguments.from_graph:
-        picked = read_supernodes(arguments.from_graph, study.groups, engine.dictionary)
-        for line in picked.left_out:
-            print(printable(line))
-        found = {"supernodes": picked.supernodes}
-    else:
-        found = dict(
-            search.discover(
-                engine, study, search.Settings(arguments.features, arguments.contrasts, insist=True)
-            )
-        )
-    pinned = {"model": engine.checkpoint.repository.pinned(), "transcoders": engine.dictionary.pinned()}
-    note = source.note if source.transcoders and not arguments.transcoders else engine.dictionary.caveat()
-    with explained(out):
-        subject = Subject(
-            **dict(subject) | found | pinned | {"features_of": engine.dictionary.fingerprint(), "note": note}
-        )
-    write_subject(subject, out)
-    for group, features in subject.supernodes.items():
-        print(
-            f"{group}: {' '.join(f'{layer}/{index}' for layer, index in features) or 'no selective feature'}"
-        )
-    print(
-        f"Test them with: {shlex.join(['circuit-claims', 'verify', '--study', arguments.study, '--subject', str(out)])}"
-    )
+    write_found(arguments, study, source)
 
 
 def train(arguments: Namespace) -> None:

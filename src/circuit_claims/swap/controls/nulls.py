@@ -10,7 +10,7 @@ from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request
-from circuit_claims.spec.subject import ForStudy
+from circuit_claims.spec.subject import ForStudy, Placement
 from circuit_claims.swap.experiment import Condition, experiment, label
 from circuit_claims.swap.rules import already_gives, known_margin, require_task
 from circuit_claims.swap.study import Group, SwapStudy
@@ -69,11 +69,21 @@ def mean_difference(lab: Lab, swap: Trial) -> Result:
     return results[swap.member, label("mean-difference", swap.injected.name)]
 
 
-def _discover(lab: Lab, engine: "FastEngine", study: SwapStudy) -> ForStudy:
-    from circuit_claims.swap.discover import Settings, discover
+def _discover(
+    lab: Lab, engine: "FastEngine", study: SwapStudy, true_to: SwapStudy, only: Placement | None = None
+) -> ForStudy:
+    """The search of `discover`, free to take as many features as the subject has.
+
+    A member's baseline counts as right if it is in `true_to`. Judged by a false label, it would give that away.
+    """
+    from circuit_claims.swap.search.discover import discover
+    from circuit_claims.swap.search.examples import measure_baselines
+    from circuit_claims.swap.search.settings import Settings
 
     lab.need_every_layer(engine)
-    return discover(engine, study, Settings(features=max(8, *map(len, lab.subject.supernodes.values()))))
+    baselines = lab.once(("baselines", *true_to.groups), lambda: measure_baselines(engine, true_to))
+    size = max(Settings().size(bool(lab.subject.transcoders)), *map(len, lab.subject.supernodes.values()))
+    return discover(engine, study, baselines, Settings(features=size), only)
 
 
 def _shuffled(study: SwapStudy, seed: int) -> SwapStudy:
@@ -96,11 +106,12 @@ def beats_shuffled_labels(lab: Lab) -> Outcome:
     def build(engine: "FastEngine") -> list[Request]:
         requests = []
         for shuffle in range(SHUFFLES):
-            found = _discover(lab, engine, _shuffled(study, SEED + shuffle)).supernodes
+            found = _discover(lab, engine, _shuffled(study, SEED + shuffle), study)
+            null = method.varied(supernodes=found.supernodes, edit=found.edit)
             for member, other in study.pairs:
-                own = study.members[member]
-                edits = method.negation(own, of=found[own]) + method.injection(other, of=found[other])
-                requests.append(method.request(member, label("shuffled", shuffle, other), edits, other))
+                donor = found.donors.get(other, method.donor(other))
+                edits = null.negation(study.members[member]) + null.injection(other, donor=donor)
+                requests.append(null.request(member, label("shuffled", shuffle, other), edits, other))
         return requests
 
     results, real, shuffled, untested = lab.generated("shuffled labels", build), 0, [0] * SHUFFLES, []
@@ -132,9 +143,10 @@ def outsider_swaps(lab: Lab, member: str) -> dict[str, Result | None]:
         }
         if len(groups) == 1:
             groups |= study.groups
-        found = _discover(lab, engine, study.varied(groups=groups, donors={}, choose_donors=True))
+        theirs = study.varied(groups=groups, donors={}, choose_donors=True)
+        found = _discover(lab, engine, theirs, theirs, method.placement)
         injections = {
-            name: method.injection(name, of=found.supernodes[name], donor=found.donors[name])
+            name: method.injection(name, of=found.supernodes[name], donor=theirs.donor(name, found))
             for name in study.outsiders
         }
         return [

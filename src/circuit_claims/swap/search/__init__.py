@@ -1,0 +1,1 @@
+"""`discover`: finds each group's supernode, and the edit with which it swaps."""

@@ -1,0 +1,125 @@
+"""The `discover` command: runs the search or reads a graph, says how good the result is, and writes a subject."""
+
+import re
+import shlex
+from argparse import Namespace
+
+from circuit_claims.engine.fast import FastEngine
+from circuit_claims.errors import ClaimsError
+from circuit_claims.files import as_text, explained
+from circuit_claims.lab.result import describe_prediction
+from circuit_claims.spec.subject import ForStudy, Subject
+from circuit_claims.swap.search.discover import discover
+from circuit_claims.swap.search.examples import Baselines, measure_baselines
+from circuit_claims.swap.search.settings import Settings
+from circuit_claims.swap.study import GOOD_SEARCH, POSTS_EDIT, SwapStudy, describe_placement, fill
+from circuit_claims.tools.neuronpedia import read_supernodes
+from circuit_claims.tools.subject_file import write_subject
+from circuit_claims.views.words import printable
+
+_LEAST_THAT_WORKS = 0.25
+"""The share of its own swaps under which a search has found nothing."""
+_LISTED = 12
+"""How many features or groups are printed by name."""
+
+
+def _say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def write_found(arguments: Namespace, study: SwapStudy, source: Subject) -> None:
+    kept = source.model_dump(include={"model", "transcoders", "dtype", "k", "bos"})
+    subject = Subject(name=as_text(arguments.out.stem), **kept)
+    engine = FastEngine(subject, arguments.device)
+    if arguments.from_graph:
+        picked = read_supernodes(arguments.from_graph, study.groups, engine.dictionary)
+        for line in picked.left_out:
+            _say(line)
+        found = dict(ForStudy()) | {"supernodes": picked.supernodes}
+    else:
+        found = dict(_search(engine, study, Settings(arguments.features, arguments.contrasts)))
+    pinned = {"model": engine.checkpoint.repository.pinned(), "transcoders": engine.dictionary.pinned()}
+    note = source.note if source.transcoders and not arguments.transcoders else engine.dictionary.caveat()
+    with explained(arguments.out):
+        subject = Subject(
+            **dict(subject) | found | pinned | {"features_of": engine.dictionary.fingerprint(), "note": note}
+        )
+    write_subject(subject, arguments.out)
+    _list_supernodes(subject)
+    command = ["circuit-claims", "verify", "--study", arguments.study, "--subject", str(arguments.out)]
+    print(f"Test them with: {shlex.join(command)}")
+
+
+def _search(engine: FastEngine, study: SwapStudy, settings: Settings) -> ForStudy:
+    """Raises if there is nothing worth writing."""
+    if settings.contrasts and not study.contrasts:
+        raise ClaimsError(f"study {study.name}: contrasts: is missing: list members of no group there")
+    _warn_of_answers_in_the_template(study)
+    baselines = measure_baselines(engine, study)
+    _report_baselines(baselines, study, engine.checkpoint.name)
+    found = discover(engine, study, baselines, settings)
+    _report_search(found, list(baselines.answers))
+    return found
+
+
+def _warn_of_answers_in_the_template(study: SwapStudy) -> None:
+    text = fill(study.template, " ")
+    for name, group in study.groups.items():
+        if re.search(rf"(?<!\w){re.escape(group.answer)}(?!\w)", text, re.IGNORECASE):
+            _say(
+                f"warning: the template already holds {group.answer!r}, the answer of {name}. A model can copy it "
+                "from there, so a swap into that group shows less: use an example from no group"
+            )
+
+
+def _report_baselines(baselines: Baselines, study: SwapStudy, model: str) -> None:
+    known = list(baselines.answers)
+    if len(known) < 2:
+        wrong = next(each for each in baselines.measured if each.member not in baselines.right)
+        which = f"only the answers of {known[0]}" if known else "no discovery member's answer"
+        raise ClaimsError(
+            f"{model} gets {which} right, so there is nothing to swap: on {wrong.prompt!r} it "
+            f"{describe_prediction(wrong)}. Try another template or model"
+        )
+    _say(
+        f"Baseline: {len(baselines.right)} of {len(baselines.measured)} discovery members get the right answer."
+    )
+    if unknown := [group for group in study.groups if group not in known]:
+        named = ", ".join(unknown) if len(unknown) <= _LISTED else f"{len(unknown)} of the groups"
+        _say(f"None does in {named}, whose features will be untrained.")
+
+
+def _report_search(found: ForStudy, known: list[str]) -> None:
+    search = found.search
+    assert search
+    assert found.edit
+    whose = f"{len(search.left_out)} members left out of training"
+    whose = (
+        whose if search.left_out else "the training members (a group needs three right ones to leave one out)"
+    )
+    rate = f"{search.worked} of {search.swaps} swaps work ({search.worked / search.swaps:.0%}), on {whose}"
+    if search.worked < _LEAST_THAT_WORKS * search.swaps:
+        empty = [group for group in known if not found.supernodes[group]]
+        cause = f" No feature is selective for {', '.join(empty[:_LISTED])}." if empty else ""
+        raise ClaimsError(
+            f"the search found nothing that works, and wrote no file: {rate}.{cause} "
+            "Try more discovery members, more --features, or another dictionary"
+        )
+    _say(f"Search: {rate}.")
+    if search.worked < GOOD_SEARCH * search.swaps:
+        _say("That is few, so a refutation may be about this search and not about the model.")
+    _say(
+        f"Edit: it {describe_placement(found.edit)}"
+        + (", as the post's does." if found.edit == POSTS_EDIT else ".")
+    )
+
+
+def _list_supernodes(subject: Subject) -> None:
+    if len(subject.supernodes) > _LISTED:
+        _say(f"{sum(map(len, subject.supernodes.values())):,} features for {len(subject.supernodes)} groups.")
+        return
+    for group, features in subject.supernodes.items():
+        named = " ".join(f"{layer}/{index}" for layer, index in features) or "no selective feature"
+        if len(features) > _LISTED:
+            named = f"{len(features)} features, of layers {min(features)[0]} to {max(features)[0]}"
+        _say(f"{group}: {named}")
