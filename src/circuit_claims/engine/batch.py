@@ -13,7 +13,7 @@ from torch import Tensor
 
 from circuit_claims.engine.attention import Settings, attention_to
 from circuit_claims.engine.base import Engine
-from circuit_claims.engine.edits import Edits, Mask
+from circuit_claims.engine.edits import Edits
 from circuit_claims.engine.logits import Summary, summary
 from circuit_claims.engine.network import Network, Site, Tap, in_turn
 from circuit_claims.engine.patches import Patches
@@ -38,11 +38,11 @@ class Watched(NamedTuple):
 
 
 class Batch:
-    def __init__(self, engine: Engine, network: Network, runs: Runs, mask: Mask | None = None) -> None:
+    def __init__(self, engine: Engine, network: Network, runs: Runs) -> None:
         self.network, self.runs = network, runs
         self.plan, self.effects = Plan(engine, runs), Effects(runs)
         self._watched = torch.zeros(len(self.plan.watched), device=engine.device)
-        self._edits = Edits(engine, network, self.plan, self.effects, self._watched, mask)
+        self._edits = Edits(engine, network, self.plan, self.effects, self._watched)
         self._finals = self._run(self.plan.edited)
         """The last layer's output, in the order of `Tree.computed`."""
 
@@ -105,10 +105,6 @@ class Batch:
         if not lasting:
             return nodes, {}
         return nodes, plan.edited_later(np.array([*lasting]), np.array([*lasting.values()]))
-
-    def resid(self, queries: Sequence[Query]) -> Float[Tensor, "query d_model"]:
-        """The last layer's output after each query's tokens."""
-        return self.finals(*self._reach(queries))
 
     @property
     def logit_rows(self) -> int:

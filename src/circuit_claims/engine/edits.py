@@ -20,16 +20,8 @@ from circuit_claims.engine.plan import Group, Plan
 from circuit_claims.engine.runs import ADDED, EDITED_CELL, Kind, Table
 from circuit_claims.engine.tree import Nodes, Round
 from circuit_claims.engine.values import Effects, Seen, moment
-from circuit_claims.spec.request import Feature
 
 NO_CELLS = np.empty(0, EDITED_CELL)
-
-
-class Mask(NamedTuple):
-    """Multiplies what any edit adds through each of these features. Other features keep a weight of one."""
-
-    features: Sequence[Feature]
-    weights: Float[Tensor, " feature"]
 
 
 class _Write(NamedTuple):
@@ -49,11 +41,10 @@ class Edits:
         plan: Plan,
         effects: Effects,
         watched: Tensor,
-        mask: Mask | None,
     ) -> None:
         """The first round fills in the features among `watched`, which has a place for each of the plan's."""
         self._dictionary, self._network, self._plan = engine.dictionary, network, plan
-        self._effects, self._watched, self._mask = effects, watched, mask
+        self._effects, self._watched = effects, watched
         self._silent_positions = engine.checkpoint.silent_positions
         self._features: dict[int, Nodes] = {}
         """Those that are read in each layer, in order."""
@@ -109,8 +100,6 @@ class Edits:
         nodes, written = cells["node"][is_new_node], features[is_written].tolist()
         places = upload(is_new_node.cumsum() - 1), upload((is_written.cumsum() - 1)[columns])
         amounts = current.new_zeros(len(nodes), len(written)).index_put_(places, (wanted - current)[:, 0])
-        if self._mask:
-            amounts = (amounts * self._weights(this_round, self._mask, layer, written)).to(amounts.dtype)
         if (scale := self._dictionary.coding(layer).output_scale(inputs)) is not None:
             amounts = amounts * scale[this_round.rows(nodes)]
         W_dec = self._dictionary.decoder(self._network.decoder, layer, written)
@@ -119,13 +108,6 @@ class Edits:
         can_write = W_dec.flatten(1).any(1)[places[1]]
         wrote, departed = (differs(wanted, other) & can_write for other in (current, clean))
         self._effects.note(cells, moment(Site(layer, self._dictionary.input_hook)), wrote, departed)
-
-    def _weights(
-        self, this_round: Round, mask: Mask, layer: int, features: Sequence[int]
-    ) -> Float[Tensor, " feature"]:
-        place = {feature: place for place, feature in enumerate(mask.features)}
-        then_one = torch.nn.functional.pad(mask.weights.to(this_round.tree.device), (0, 1), value=1)
-        return then_one[this_round.upload(np.array([place.get((layer, i), -1) for i in features]))]
 
     def _write(self, layer: int, output: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_model"]:
         added = torch.zeros_like(output)

@@ -157,10 +157,9 @@ class Reader:
         self,
         requests: Sequence[Request],
         ask: Callable[[list[Query]], Sequence[Step]],
-        margins_only: bool = False,
     ) -> list[dict[str, Any]]:
         """Finishes all the readings together, with one call of `ask` a round."""
-        readings = [Reading(self.question(r.prompt, r.answers), r.top, margins_only) for r in requests]
+        readings = [Reading(self.question(r.prompt, r.answers), r.top) for r in requests]
         results: dict[int, dict[str, Any]] = {}
         unfinished = dict(enumerate(readings))
         while unfinished:
@@ -195,8 +194,8 @@ class Reader:
 class Reading:
     """One request's results. `attempt` returns them, or lists in `needs` the distributions still missing."""
 
-    def __init__(self, question: Question, top: int, margins_only: bool) -> None:
-        self.question, self.top, self.margins_only = question, top, margins_only
+    def __init__(self, question: Question, top: int) -> None:
+        self.question, self.top = question, top
         self.steps: dict[Tokens, Step] = {}
         self.needs: dict[Tokens, None] = {(): None}
 
@@ -207,8 +206,6 @@ class Reading:
             logprob, tokens = self._likeliest(spellings)
             if not self.needs:
                 answers[answer], margins[answer] = short(math.exp(logprob)), self._margin(tokens)
-        if self.margins_only:
-            return None if self.needs else margins
         followed = [self._follow(token, whole=not i) for i, token in enumerate(first.ids[: self.top])]
         if self.needs:
             return None
