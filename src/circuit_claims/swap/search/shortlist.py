@@ -1,7 +1,8 @@
 """Shortlists, from activations alone, the features that are on for one group and off for the others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -50,42 +51,62 @@ class Shortlist:
         return members[int((shares @ self.strength[own]).argmax())]
 
 
-class _Found(NamedTuple):
-    """Selective features, a row each."""
+class _Selective(NamedTuple):
+    """Features that are selective for some group. Strength is zero for the others."""
 
-    layer: Tensor
-    number: Tensor
-    owner: Tensor
-    strength: Tensor
-    risk: Tensor
-    activations: Tensor
-
-    def where(self, chosen: Tensor) -> "_Found":
-        return _Found(*(column[chosen] for column in self))
+    layer: Int[Tensor, " feature"]
+    number: Int[Tensor, " feature"]
+    strength: Float[Tensor, "group feature"]
+    risk: Float[Tensor, "group feature"]
+    activations: Float[Tensor, "member feature"]
 
 
 def shortlist(
     engine: FastEngine, method: Experiment, examples: Examples, settings: Settings, size: int
 ) -> Shortlist:
     """At most `size` for each group, where `method` edits. Members that were left out count only as outsiders."""
-    study, dictionary = method.study, engine.dictionary
-    shown = examples.training | examples.unknown
+    study, shown = method.study, examples.training | examples.unknown
     listed = [list(study.looked_at[group]) if study.is_small else shown[group] for group in shown]
     listed += [list(study.contrasts)] if settings.contrasts else []
-    members = [member for some in listed for member in some]
-    group_of_member = torch.tensor([place for place, some in enumerate(listed) for _ in some])
-    belongs = group_of_member == torch.arange(len(listed))[:, None]
-    own = _means(torch.tensor([[member in some for member in members] for some in shown.values()]))
-    others = _means(~belongs[: len(shown)])
+    parts = _selective(engine, method, list(shown.values()), listed, settings)
+    found = _Selective(*(torch.cat(columns, -1) for columns in zip(*parts, strict=True)))
+    owner = _draft(found.strength, len(examples.training), size)
+    kept = (owner >= 0).nonzero()[:, 0]
+    if method.placement.at == "last" and len(kept):  # every earlier layer would slow each step of training
+        so_far = found.strength[owner[kept], kept].cumsum(0)
+        kept = kept[found.layer[kept] >= found.layer[kept[so_far > _EARLY_SHARE * so_far[-1]][0]]]
+    return Shortlist(
+        groups=list(shown),
+        members=[member for some in listed for member in some],
+        features=list(zip(found.layer[kept].tolist(), found.number[kept].tolist(), strict=True)),
+        owner=owner[kept],
+        strength=found.strength[owner[kept], kept],
+        risk=found.risk[owner[kept], kept],
+        activations=found.activations[:, kept],
+    )
 
+
+def _selective(
+    engine: FastEngine,
+    method: Experiment,
+    shown: list[list[str]],
+    listed: list[list[str]],
+    settings: Settings,
+) -> Iterator[_Selective]:
+    """A layer at a time. A group's features must be on for its `shown` members, and off for all others `listed`."""
+    study, dictionary = method.study, engine.dictionary
+    members = [member for some in listed for member in some]
+    own, belongs = (
+        torch.tensor([[m in some for m in members] for some in lists]) for lists in (shown, listed)
+    )
+    own, others = _means(own), _means(~belongs[: len(shown)])
     at_member, depth = method.placement.at == "member", engine.checkpoint.config.num_hidden_layers
     layers = [layer for layer in dictionary.layers if not at_member or layer < _MEMBER_DEPTH * depth]
     prompts = [engine.vocabulary.up_to(study.prompt(member), method.position(member)) for member in members]
-    parts = []
     for layer, [inputs] in engine.trace(
         prompts, layers or dictionary.layers, [dictionary.input_hook]
     ).items():
-        activations = dictionary.encoder(layer)(inputs.to(engine.device)).float().cpu()  # a layer at a time
+        activations = dictionary.encoder(layer)(inputs.to(engine.device)).float().cpu()
         mean = (own @ activations).abs()
         risk = torch.zeros_like(mean)
         if not isinstance(dictionary, Transcoders):
@@ -97,28 +118,12 @@ def shortlist(
                 headroom = dictionary.headroom(layer, inputs.to(engine.device)).float().cpu()
                 risk = _risk(headroom, belongs)[: len(shown)]
                 selective &= (others @ active == 0) & (risk < settings.risk)
-        best, owner = _owners(mean * selective, len(examples.training))
-        kept = best.nonzero()[:, 0]
+        kept = selective.any(0).nonzero()[:, 0]
         lengths = engine.directions(layer, kept.tolist()).norm(dim=1)
-        # The stream grows with depth, but at the member's token it is the early layers that recall a fact.
-        usual = activations.norm(dim=1).mean() * lengths.mean() if at_member else 1
-        columns = owner[kept], best[kept] * lengths / usual, risk[owner[kept], kept], activations.T[kept]
-        parts.append(_Found(torch.full_like(kept, layer), kept, *columns))
-    found = _Found(*map(torch.cat, zip(*parts, strict=True)))
-    found = found.where((ranks(found.strength, found.owner) < size) & (found.strength > 0))
-    if not at_member and len(found.layer):
-        first = found.layer[found.strength.cumsum(0) > _EARLY_SHARE * found.strength.sum()][0]
-        found = found.where(found.layer >= first)  # every earlier layer would slow each step of training
-    features = list(zip(found.layer.tolist(), found.number.tolist(), strict=True))
-    return Shortlist(
-        list(shown),
-        members,
-        features,
-        found.owner,
-        found.strength,
-        found.risk,
-        found.activations.T,
-    )
+        if at_member:  # the stream grows with depth, but there it is the early layers that recall a fact
+            lengths /= (activations.norm(dim=1).mean() * lengths.mean()).clamp(min=1e-12)
+        strength = (mean * selective)[:, kept] * lengths
+        yield _Selective(torch.full_like(kept, layer), kept, strength, risk[:, kept], activations[:, kept])
 
 
 def _means(chosen: Bool[Tensor, "group member"]) -> Float[Tensor, "group member"]:
@@ -126,11 +131,20 @@ def _means(chosen: Bool[Tensor, "group member"]) -> Float[Tensor, "group member"
     return chosen / chosen.sum(1, keepdim=True)
 
 
-def _owners(strength: Float[Tensor, "group feature"], known: int) -> tuple[Tensor, Tensor]:
-    """Each feature's greatest strength, and that group. An unknown group gets only what no known one can use."""
-    wanted = strength[:known].any(0)
-    best, owner = torch.cat([strength[:known], strength[known:] * ~wanted]).max(0)
-    return best, owner
+def _draft(strength: Float[Tensor, "group feature"], known: int, size: int) -> Int[Tensor, " feature"]:
+    """Each feature's group, or -1. Groups take turns at their strongest, so that a faint one gets its share.
+
+    Those after the first `known` take what is left.
+    """
+    owner, wishes = [-1] * strength.shape[1], []
+    for row in strength:
+        selective = row.nonzero()[:, 0]
+        wishes.append(iter(selective[row[selective].argsort(descending=True, stable=True)].tolist()))
+    for groups in (range(known), range(known, len(strength))):
+        for _, group in product(range(size), groups):
+            if (free := next((place for place in wishes[group] if owner[place] < 0), None)) is not None:
+                owner[free] = group
+    return torch.tensor(owner, dtype=torch.long)
 
 
 def _risk(
