@@ -133,3 +133,15 @@ def test_active_features_replay_and_are_not_trusted_where_the_dictionary_does_no
     assert circuit_claims.load("out").active("in Delhi:") == circuit_claims.load("planted.toml").active(
         "in Delhi:"
     )
+
+
+def test_each_workers_promoted_tokens_reach_the_record_with_the_provenance(options, run_pytest):
+    Path("test_mine.py").write_text(
+        "import pytest\nfrom circuit_claims import Outcome\n"
+        "@pytest.mark.claim('promotes')\n"
+        "@pytest.mark.parametrize('index', range(4))\n"
+        "def test_it(lab, check, index):\n"
+        "    check(Outcome(bool(lab.promotes([(1, index)])), 'it has tokens'))\n"
+    )
+    [run] = run_pytest("--claims-subject=planted.toml", "-n2", "--dist=load", apart=True).record.runs
+    assert (sorted(run.derived["promotes"]), run.provenance.engine) == (["1/0", "1/1", "1/2", "1/3"], "fast")

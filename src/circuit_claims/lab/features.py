@@ -1,7 +1,7 @@
 """What a subject's features promote."""
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
@@ -32,6 +32,11 @@ def promotes(source: Source, features: Iterable[Feature], top: int) -> dict[Feat
         known |= source.once((PROMOTES, missing, asked.top), lambda: _promoted(source, missing, asked.top))
         source.derived[PROMOTES] = known
     return {feature: known[label(feature)][: asked.top] for feature in asked.features}
+
+
+def merged(known: Any, more: Any) -> Promoted:
+    """Two processes' entries as one. Of two lists for a feature, the longer stands."""
+    return {name: max(known.get(name, []), more.get(name, []), key=len) for name in known | more}
 
 
 def _covers(known: Promoted, feature: Feature, top: int) -> bool:

@@ -3,12 +3,14 @@
 import shlex
 from collections.abc import Generator
 from pathlib import Path
+from typing import cast
 
 import pytest
 from pydantic import BaseModel, JsonValue
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import write
+from circuit_claims.lab.features import PROMOTES, merged
 from circuit_claims.plugin.shared import BRIEF
 from circuit_claims.record import verdicts
 from circuit_claims.record.schema import Case, Claim, Record, Run
@@ -72,7 +74,8 @@ class Recorder:
             run.error = run.error or update.error
             run.measurements += update.measurements
             run.printed += update.printed
-            run.derived |= update.derived
+            promoted = merged(run.derived.get(PROMOTES, {}), update.derived.get(PROMOTES, {}))
+            run.derived |= update.derived | ({PROMOTES: cast(JsonValue, promoted)} if promoted else {})
             if update.setup:
                 run.provenance = run.provenance.model_copy(update=update.setup)
             self._snapshots |= update.snapshots

@@ -9,6 +9,7 @@ import pytest
 
 from circuit_claims.errors import ClaimsError, NotTested, Refuted
 from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.features import PROMOTES
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.plugin.collection import Collection
@@ -31,6 +32,7 @@ class _Counts(NamedTuple):
 
     measurements: int = 0
     derived: int = 0
+    promoted: int = 0
 
 
 class _CaseKey(NamedTuple):
@@ -221,18 +223,20 @@ class Runner:
 
     def _send(self, report: pytest.TestReport, planned: Planned, case: Case) -> None:
         lab, error = self.lab(planned.job), self._attempt.error
-        measurements, derived = self._sent.get(planned.job, _Counts())
-        self._sent[planned.job] = _Counts(len(lab.measurements), len(lab.derived))
+        sent, promoted = self._sent.get(planned.job, _Counts()), lab.derived.get(PROMOTES, {})
+        now = _Counts(len(lab.measurements), len(lab.derived), sum(1 + len(t) for t in promoted.values()))
+        self._sent[planned.job] = now
+        grown = {PROMOTES: promoted} if now.promoted > sent.promoted else {}
         update = Update.model_construct(
             plan={} if self._plan_sent else self._runs,
             job=self.collection.jobs.index(planned.job),
             claim=planned.claim.id,
             case=case,
             error=private(error) if error else None,
-            measurements=lab.measurements[measurements:],
-            printed=_printed(lab, lab.measurements[measurements:]),
-            derived=dict(islice(lab.derived.items(), derived, None)),
-            setup=lab.setup if len(lab.measurements) > measurements else {},
+            measurements=lab.measurements[sent.measurements :],
+            printed=_printed(lab, lab.measurements[sent.measurements :]),
+            derived=dict(islice(lab.derived.items(), sent.derived, None)) | grown,
+            setup=lab.setup if now != sent else {},
             snapshots=self.snapshots,
         )
         self._plan_sent, self.snapshots = True, {}
