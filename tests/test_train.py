@@ -141,7 +141,7 @@ def test_the_help_gives_the_defaults_without_importing_torch():
 def test_the_corpus_leaves_out_the_template_and_the_posts_cities_and_lists_its_own():
     generated = corpus.generate(Settings().samples, Settings().seed)
     banned = places.reserved(load_study("currency")) | {
-        c for each in places.world() for c in places.untrained(each)
+        c for each in places.core() for c in places.untrained(each)
     }
     banned |= {"Bombay", "Madras", "Calcutta", "Bengaluru", "Paris", "Tokyo"}
     text = "\n".join(set(generated.prompts))

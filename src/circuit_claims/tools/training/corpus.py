@@ -71,7 +71,7 @@ class Corpus:
 
 def cities() -> dict[Country, list[str]]:
     """Each country's largest cities, less those that are kept for testing, in any spelling."""
-    banned = places.spellings({city for country in places.world() for city in places.untrained(country)})
+    banned = places.spellings({city for country in places.core() for city in places.untrained(country)})
     found = {}
     for country in places.countries():
         allowed = [city for city in country.cities if not places.mentions(city, banned)]

@@ -23,6 +23,8 @@ UNTRAINED_RANKS = (1, 3)
 LARGEST, BEST_KNOWN, TESTED = 20, 10, 2
 """`world` takes the best known among a country's largest cities. It tests some, and the rest are for discovery."""
 MIN_POPULATION = 50_000
+_IN_THE_TEMPLATE = ("EUR", "JPY", "USD")
+"""Or what a model falls back on."""
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,23 @@ def countries() -> list[Country]:
     return found
 
 
-def world() -> list[Country]:
+def core() -> list[Country]:
     """Countries with eight large cities, and a ticker that no other such country or the template has."""
     large = [country for country in countries() if country.large >= 8]
     users = Counter(country.ticker for country in large)
-    return [c for c in large if users[c.ticker] == 1 and c.ticker not in ("EUR", "JPY", "USD")]
+    return [c for c in large if users[c.ticker] == 1 and c.ticker not in _IN_THE_TEMPLATE]
+
+
+def world() -> list[Country]:
+    """The core, and each other country with eight cities of any size and a ticker that no other such has."""
+    enough = [country for country in countries() if len(country.cities) >= 8]
+    users, taken = Counter(country.ticker for country in enough), core()
+    return [c for c in enough if c in taken or (users[c.ticker] == 1 and c.ticker not in _IN_THE_TEMPLATE)]
 
 
 def development() -> set[str]:
-    """Every third country in order of ISO code, leaving out the post's two."""
-    return set([country.iso for country in world() if country.iso not in ("IN", "GB")][::3])
+    """Every third country of the core in order of ISO code, leaving out the post's two."""
+    return set([country.iso for country in core() if country.iso not in ("IN", "GB")][::3])
 
 
 def untrained(country: Country) -> list[str]:
