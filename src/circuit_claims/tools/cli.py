@@ -11,7 +11,7 @@ from pathlib import Path
 from circuit_claims.collector import collect_seldom
 from circuit_claims.errors import ClaimsError, NotTested
 from circuit_claims.spec.options import OPTIONS
-from circuit_claims.swap.search.settings import Settings as Search
+from circuit_claims.swap.search.settings import NEURONS, TRAINED_FEATURES
 from circuit_claims.tools.training.settings import Settings
 
 
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         "--features",
         type=_positive,
         metavar="N",
-        help=f"at most, a group (default: {Search.neurons} neurons, or {Search.trained} of a dictionary)",
+        help=f"at most, a group (default: {NEURONS} neurons or {TRAINED_FEATURES} of a dictionary's, or twice that if needed)",
     )
     discover.add_argument(
         "--contrasts", action="store_true", help="prefer features that are off on the study's contrasts"

@@ -78,12 +78,13 @@ def _discover(
     """
     from circuit_claims.swap.search.discover import discover
     from circuit_claims.swap.search.examples import measure_baselines
-    from circuit_claims.swap.search.settings import Settings
+    from circuit_claims.swap.search.settings import Settings, usual_size
 
     lab.need_every_layer(engine)
     baselines = lab.once(("baselines", *true_to.groups), lambda: measure_baselines(engine, true_to))
-    size = max(Settings().size(bool(lab.subject.transcoders)), *map(len, lab.subject.supernodes.values()))
-    return discover(engine, study, baselines, Settings(features=size), only)
+    largest = max(map(len, lab.subject.supernodes.values()))
+    is_unusual = largest > usual_size(bool(lab.subject.transcoders))
+    return discover(engine, study, baselines, Settings(features=largest if is_unusual else None), only)
 
 
 def _shuffled(study: SwapStudy, seed: int) -> SwapStudy:

@@ -101,7 +101,7 @@ def _swaps(lab: Lab) -> Swaps:
     ours = reached("swap")
     confounded = int((ours.whole & ~unconfounded).sum())
     return Swaps(
-        members, groups, tried, confounded, credited(ours), posts and credited(reached("posts-swap"))
+        members, groups, tried, confounded, credited(ours), credited(reached("posts-swap")) if posts else None
     )
 
 

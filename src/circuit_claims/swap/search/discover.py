@@ -1,19 +1,20 @@
 """Tries the simplest edit first, and tests each try on discovery members that it was not trained on."""
 
 import random
-from collections.abc import Iterator
+from functools import reduce
 from statistics import fmean
 from typing import NamedTuple
 
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.lab.result import Result
 from circuit_claims.models.dictionary import Transcoders
+from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Feature
 from circuit_claims.spec.subject import ForStudy, Placement, Quality
 from circuit_claims.swap.experiment import Experiment, position_of
 from circuit_claims.swap.search.examples import Baselines, Examples, split
 from circuit_claims.swap.search.mask import Trainer
-from circuit_claims.swap.search.settings import Settings
+from circuit_claims.swap.search.settings import TRAINED_FEATURES, Settings, usual_size
 from circuit_claims.swap.search.shortlist import shortlist
 from circuit_claims.swap.study import POSTS_EDIT, SwapStudy
 
@@ -25,8 +26,10 @@ _GOOD_ENOUGH, _GOOD_ENOUGH_IF_LARGE = 0.9, 0.4
 """The score that ends a search. In a large study, training at the member's token takes many minutes."""
 _BETTER = 0.05
 """By how much a later try's score must beat a simpler one's."""
-_MEMBER_STEPS, _LARGE_STEPS = 0.65, 1.5
-"""Factors on the number of steps. At the member's token each is slow; in a large study each sees few of the pairs."""
+_STEPS = {"last": 24, "member": 10}
+"""At the member's token each step runs through every layer."""
+_SHORTLISTED = 6
+"""How many times a supernode's size its shortlist is."""
 
 
 class _Try(NamedTuple):
@@ -50,14 +53,7 @@ def discover(
     """
     nothing = dict(ForStudy(supernodes=dict.fromkeys(study.groups, ()), edit=only or POSTS_EDIT))
     blank, examples = Experiment(study, engine.subject.model_copy(update=nothing)), split(study, baselines)
-    best = _Try(blank, 0, 0, -1.0)
-    for placement, alternatives in _trainings(engine, study, examples, POSTS_EDIT if study.edit else only):
-        trained = _train(engine, blank.varied(edit=placement), examples, settings)
-        for each in (*alternatives, placement):
-            latest = _test(engine, trained.varied(edit=each), examples)
-            best = latest if latest.score > best.score + _BETTER else best
-        if best.score >= (_GOOD_ENOUGH if study.is_small else _GOOD_ENOUGH_IF_LARGE):
-            break
+    best = _search(engine, blank, examples, settings, POSTS_EDIT if study.edit else only)
     seen = {member for members in study.looked_at.values() for member in members}
     quality = Quality(
         right=len(baselines.right),
@@ -77,38 +73,55 @@ def discover(
     )
 
 
-def _trainings(
-    engine: FastEngine, study: SwapStudy, examples: Examples, only: Placement | None
-) -> Iterator[tuple[Placement, list[Placement]]]:
-    """The edits to train for, in turn. With each come simpler ones, which the same features may serve."""
+def _search(
+    engine: FastEngine, blank: Experiment, examples: Examples, settings: Settings, only: Placement | None
+) -> _Try:
+    """At the last token; failing that at the member's; failing that, the better of those with twice the features."""
+    study, best = blank.study, _Try(blank, 0, 0, -1.0)
     if len(examples.training) < 2:
-        return
-    if only:
-        yield only, []
-        return
-    if any(len(answer) > 1 for answer in examples.answers.values()):
-        yield Placement(at="last", lasting=True), [POSTS_EDIT]
-    else:
-        yield POSTS_EDIT, []
+        return best
+
+    def attempt(placement: Placement, size: int) -> _Try:
+        trained = _train(engine, blank.varied(edit=placement), examples, size, settings.contrasts)
+        # Features that were trained to last may do as well without, which proves more.
+        simpler = [trained.varied(edit=POSTS_EDIT)] if placement.lasting and not only else []
+        return reduce(_better, (_test(engine, method, examples) for method in (*simpler, trained)))
+
+    enough = _GOOD_ENOUGH if study.is_small else _GOOD_ENOUGH_IF_LARGE
+    size = settings.features or usual_size(isinstance(engine.dictionary, Transcoders))
+    placements = [only] if only else _placements(engine, study, examples)
+    for placement in placements:
+        if (best := _better(best, attempt(placement, size))).score >= enough:
+            return best
+    if settings.features or size not in map(len, best.method.subject.supernodes.values()):
+        return best
+    again = next(placement for placement in placements if placement.at == best.method.placement.at)
+    return _better(best, attempt(again, 2 * size))
+
+
+def _better(simpler: _Try, later: _Try) -> _Try:
+    return later if later.score > simpler.score + _BETTER else simpler
+
+
+def _placements(engine: FastEngine, study: SwapStudy, examples: Examples) -> list[Placement]:
+    at_last = Placement(at="last", lasting=any(len(answer) > 1 for answer in examples.answers.values()))
     at_member, [member, *_] = Placement(at="member"), next(iter(examples.training.values()))
     prompt, position = study.prompt(member), position_of(at_member, study.template, member)
-    if engine.vocabulary.up_to(prompt, position) != engine.vocabulary.prompt(prompt):
-        yield at_member, []
+    ends_at_member = engine.vocabulary.up_to(prompt, position) == engine.vocabulary.prompt(prompt)
+    return [at_last] if ends_at_member else [at_last, at_member]
 
 
-def _train(engine: FastEngine, method: Experiment, examples: Examples, settings: Settings) -> Experiment:
-    size, study = settings.size(isinstance(engine.dictionary, Transcoders)), method.study
-    listed = shortlist(engine, method, examples, settings, settings.shortlisted * max(size, settings.trained))
-    shown = examples.training | examples.unknown
+def _train(
+    engine: FastEngine, method: Experiment, examples: Examples, size: int, contrasts: bool
+) -> Experiment:
+    study, shown = method.study, examples.training | examples.unknown
+    listed = shortlist(engine, method, examples, _SHORTLISTED * max(size, TRAINED_FEATURES), contrasts)
     method = method.varied(
         donors={g: listed.typical(g, shown[g]) for g in study.groups if not study.fixed_donor(g)}
     )
     supernodes: dict[str, tuple[Feature, ...]] = dict.fromkeys(study.groups, ())
     if listed.features:
-        factor = _MEMBER_STEPS if method.placement.at == "member" else 1 if study.is_small else _LARGE_STEPS
-        chosen = Trainer(engine, method, examples, listed, settings).choose(
-            size, round(factor * settings.steps)
-        )
+        chosen = Trainer(engine, method, examples, listed).choose(size, _STEPS[method.placement.at])
         for place in chosen.nonzero()[:, 0].tolist():
             supernodes[listed.groups[int(listed.owner[place])]] += (listed.features[place],)
     return method.varied(supernodes=supernodes)
@@ -116,7 +129,7 @@ def _train(engine: FastEngine, method: Experiment, examples: Examples, settings:
 
 def _test(engine: FastEngine, method: Experiment, examples: Examples) -> _Try:
     """On the members that were left out; or if there are too few to leave any out, on the training members."""
-    study, rng, requests = method.study, random.Random(0), []
+    study, rng, requests = method.study, random.Random(SEED), []
     members = examples.left_out if any(examples.left_out.values()) else examples.training
     swaps = [(m, own, other) for own in members for m in members[own] for other in members if other != own]
     for member, own, other in rng.sample(swaps, min(len(swaps), _MOST_SWAPS)):

@@ -18,10 +18,10 @@ from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import finite
 from circuit_claims.engine.rehearsal import Change, Features, Rehearsal, Take
 from circuit_claims.progress import progress
+from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Feature
 from circuit_claims.swap.experiment import Experiment
 from circuit_claims.swap.search.examples import Examples
-from circuit_claims.swap.search.settings import Settings
 from circuit_claims.swap.search.shortlist import Shortlist, ranks
 
 _TARGETS = 3
@@ -31,7 +31,11 @@ _FEWEST_SWAPS, _SWAPS_AT_ONCE = 12, 48
 _REHEARSALS_KEPT = 4
 _SOFTEST, _SHARPEST, _SHARP_FROM = 2.0, 0.02, 0.8
 """The range of scores over which a weight goes from 0 to 1, and the share of the steps in which that narrows."""
-_PRICE = 0.05
+_FIRST_RATE, _LAST_RATE = 2.0, 0.2
+"""How far a typical score moves in a step."""
+_CAUTION = 2.0
+"""The weight, in the loss, of a feature's risk of firing on another group."""
+_PRICE = 0.03
 """What every score loses in a step, so that a feature that does no good drops out even where there is room."""
 _MEMORY = 0.8
 """Of the running size of a group's gradient."""
@@ -54,17 +58,17 @@ class Trainer:
         method: Experiment,
         examples: Examples,
         listed: Shortlist,
-        settings: Settings,
     ) -> None:
         """`method` has the placement, and the donors."""
         self._engine, self._method, self._examples = engine, method, examples
-        self._listed, self._settings, self._random = listed, settings, random.Random(settings.seed)
+        self._listed, self._random = listed, random.Random(SEED)
         self._features, self._known = _by_layer(listed.features), list(examples.training)
         self._rehearsals: dict[tuple[_Swap, ...], Rehearsal] = {}
         self._donated = self._donations()
 
     def choose(self, size: int, steps: int) -> Bool[Tensor, " feature"]:
         owner = self._listed.owner
+        is_trained = owner < len(self._known)
         scores = self._listed.strength / self._size_by_group(self._listed.strength)
         usual = torch.zeros_like(scores)
         with progress("training", steps) as bar:
@@ -73,7 +77,8 @@ class Trainer:
                 gradient = self._gradient(self._weights(scores, size, softness), step)
                 latest = self._size_by_group(gradient).square()
                 usual = _MEMORY * usual + (1 - _MEMORY) * latest if step else latest
-                scores -= self._settings.rate * gradient / usual.sqrt() + _PRICE
+                rate = _FIRST_RATE + (_LAST_RATE - _FIRST_RATE) * step / steps
+                scores -= rate * (gradient / usual.sqrt() + _PRICE * is_trained)
                 bar.update()
         return (ranks(scores, owner) < size) & (scores > 0)
 
@@ -107,7 +112,7 @@ class Trainer:
             # The power keeps hopeless swaps from drowning the near ones.
             torch.autograd.backward((0.05 - logprobs).pow(0.8).sum() / len(swaps))
         assert weights.grad is not None
-        return weights.grad + self._settings.caution * self._listed.risk / len(self._listed.groups)
+        return weights.grad + _CAUTION * self._listed.risk / len(self._listed.groups)
 
     def _swaps(self, step: int) -> Iterator[_Swap]:
         """Each group is a source and a target equally often."""

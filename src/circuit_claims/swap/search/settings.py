@@ -1,32 +1,18 @@
-"""What a search may be told, and the constants that it runs with.
-
-The constants were chosen on `world`'s development countries and on benchmarks/studies/development.
-"""
+"""What a search may be told. This imports nothing heavy, so that `--help` can give the defaults."""
 
 from dataclasses import dataclass
+
+NEURONS, TRAINED_FEATURES = 64, 16
+"""A supernode's usual size. A dictionary's features are sparse, so fewer of them do the work."""
 
 
 @dataclass(frozen=True)
 class Settings:
     features: int | None = None
-    """The most that a group may have; by default `neurons` or `trained`."""
+    """The most that a group may have. By default it is the usual size, or twice that if that is not enough."""
     contrasts: bool = False
     """Whether the study's `contrasts` count as outsiders too."""
-    seed: int = 0
 
-    neurons: int = 64
-    trained: int = 16
-    """A dictionary's features are sparse, so fewer do the work."""
-    shortlisted: int = 6
-    """How many times a supernode's size its shortlist is."""
-    leak: float = 0.15
-    """In a large study, a feature may fire on less than this share of the other groups' members."""
-    risk: float = 0.1
-    """In a small one, its estimated chance of firing on a new member of another group is below this."""
-    caution: float = 2.0
-    """The weight, in the loss, of a feature's risk."""
-    steps: int = 16
-    rate: float = 1.25
 
-    def size(self, of_trained_features: bool) -> int:
-        return self.features or (self.trained if of_trained_features else self.neurons)
+def usual_size(has_dictionary: bool) -> int:
+    return TRAINED_FEATURES if has_dictionary else NEURONS

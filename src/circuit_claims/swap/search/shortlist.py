@@ -14,10 +14,13 @@ from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.spec.request import Feature
 from circuit_claims.swap.experiment import NEURON_RATIO, Experiment
 from circuit_claims.swap.search.examples import Examples
-from circuit_claims.swap.search.settings import Settings
 
 _FIRES_ON = 0.33
 """A dictionary's feature must fire on more than this share of its group."""
+_LEAK = 0.15
+"""In a large study, it may fire on less than this share of the other groups' members."""
+_RISK = 0.1
+"""In a small one it fires on none, and its estimated chance of firing on a new one is below this."""
 _MEMBER_DEPTH = 0.75
 """Past this share of the layers, little that is written at the member's token is still read."""
 _EARLY_SHARE = 0.03
@@ -62,13 +65,13 @@ class _Selective(NamedTuple):
 
 
 def shortlist(
-    engine: FastEngine, method: Experiment, examples: Examples, settings: Settings, size: int
+    engine: FastEngine, method: Experiment, examples: Examples, size: int, contrasts: bool
 ) -> Shortlist:
     """At most `size` for each group, where `method` edits. Members that were left out count only as outsiders."""
     study, shown = method.study, examples.training | examples.unknown
     listed = [list(study.looked_at[group]) if study.is_small else shown[group] for group in shown]
-    listed += [list(study.contrasts)] if settings.contrasts else []
-    parts = _selective(engine, method, list(shown.values()), listed, settings)
+    listed += [list(study.contrasts)] if contrasts else []
+    parts = _selective(engine, method, list(shown.values()), listed)
     found = _Selective(*(torch.cat(columns, -1) for columns in zip(*parts, strict=True)))
     owner = _draft(found.strength, len(examples.training), size)
     kept = (owner >= 0).nonzero()[:, 0]
@@ -91,7 +94,6 @@ def _selective(
     method: Experiment,
     shown: list[list[str]],
     listed: list[list[str]],
-    settings: Settings,
 ) -> Iterator[_Selective]:
     """A layer at a time. A group's features must be on for its `shown` members, and off for all others `listed`."""
     study, dictionary = method.study, engine.dictionary
@@ -113,11 +115,11 @@ def _selective(
             selective = others @ activations.abs() < NEURON_RATIO * mean
         else:
             active = (activations != 0).float()
-            selective = (own @ active > _FIRES_ON) & (others @ active < settings.leak)
+            selective = (own @ active > _FIRES_ON) & (others @ active < _LEAK)
             if study.is_small:  # so few outsiders show little: ask how near they come to firing
                 headroom = dictionary.headroom(layer, inputs.to(engine.device)).float().cpu()
                 risk = _risk(headroom, belongs)[: len(shown)]
-                selective &= (others @ active == 0) & (risk < settings.risk)
+                selective &= (others @ active == 0) & (risk < _RISK)
         kept = selective.any(0).nonzero()[:, 0]
         lengths = engine.directions(layer, kept.tolist()).norm(dim=1)
         if at_member:  # the stream grows with depth, but there it is the early layers that recall a fact
