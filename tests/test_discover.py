@@ -188,3 +188,9 @@ def test_a_weak_search_qualifies_the_verdicts():
 )
 def test_a_member_that_the_template_also_holds_is_found_in_its_own_place(template, member, text):
     assert position_of(Placement(at="member"), template, member) == text
+
+
+def test_a_member_that_the_dictionary_was_trained_on_is_seen(cli, options):
+    Path("planted-transcoders/corpus-members.txt").write_text("Delhi\nPune\n")
+    cli("discover", *SOURCE, "--out=found.toml")
+    assert read("found.toml")["seen"] == ["Delhi"]

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from circuit_claims.errors import ClaimsError
-from circuit_claims.files import sha256
+from circuit_claims.files import read_text, sha256
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.coding import Coding
 from circuit_claims.models.layouts import DictionaryFiles
@@ -19,6 +19,8 @@ from circuit_claims.models.rows import RowCache, indices
 from circuit_claims.spec.request import Feature
 
 Encoder = Callable[[Float[Tensor, "token d_in"]], Float[Tensor, "token feature"]]
+CORPUS_MEMBERS = "corpus-members.txt"
+"""Beside the weights, with a name on each line."""
 _CPU_ROW_BYTES = 1 << 28
 _COMPETING_VALUES = 1 << 25
 """Where features compete, all are computed: this many values at a time, whatever the batch."""
@@ -80,6 +82,10 @@ class Dictionary(ABC):
     def caveat(self) -> str | None:
         """For the note of a subject that uses this dictionary."""
         return None
+
+    def trained_on(self) -> list[str]:
+        """The members that its corpus is known to name."""
+        return []
 
     def downloads_beyond(self, layers: Iterable[int]) -> bool:
         """Whether using every layer would fetch more than these."""
@@ -257,6 +263,10 @@ class Transcoders(Dictionary):
 
     def caveat(self) -> str | None:
         return self.files.caveat()
+
+    def trained_on(self) -> list[str]:
+        listed = self.files.repository.at_hand(CORPUS_MEMBERS)
+        return read_text(listed).splitlines() if listed else []
 
     def downloads_beyond(self, layers: Iterable[int]) -> bool:
         listed = any(entry.startswith("hf://") for entry in self.files.config.transcoders or ())

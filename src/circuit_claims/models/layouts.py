@@ -38,7 +38,7 @@ _ALSO_STORED_AS = {
 
 
 class Config(BaseModel):
-    """config.yaml. `layers`, `n_layers` and the corpus's keys are ours: `train` covers only some layers."""
+    """config.yaml. `layers`, `n_layers` and `corpus_share` are ours: `train` covers only some layers."""
 
     model_kind: Literal["transcoder_set", "cross_layer_transcoder"]
     feature_input_hook: str
@@ -49,7 +49,6 @@ class Config(BaseModel):
     layers: list[int] | None = None
     n_layers: int | None = None
     corpus_share: dict[str, float] = {}
-    corpus_members: list[str] = []
 
     @field_validator("feature_input_hook", "feature_output_hook")
     @classmethod

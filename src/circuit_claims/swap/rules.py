@@ -1,9 +1,10 @@
 """The rules and preconditions that the post's claims and our controls share."""
 
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 
-from circuit_claims.errors import NotTested, Untrusted
+from circuit_claims.errors import NotTested, Unavailable, Untrusted
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.lab.result import Result
@@ -27,6 +28,9 @@ def is_alive(lab: Lab, group: str) -> Outcome:
 def fires(lab: Lab, baseline: Trial) -> Outcome:
     """Neurons are never zero, so for them firing means standing out from the other groups' members."""
     own = baseline.own.name
+    if experiment(lab).study.is_small:
+        with suppress(Unavailable):
+            lab.promotes(lab.supernode(own))  # for the report, which shows them beside this claim
     if lab.subject.transcoders:
         return baseline.fires(own)
     rule = (

@@ -36,8 +36,7 @@ def figures(run: Run) -> Iterator[Drawing | Table]:
     if cases := _details(run, "dose-response"):
         yield _dose(list(cases.values()))
     for details in _details(run, "swap-rate").values():
-        yield _matrix(details, every=False)
-        yield _matrix(details, every=True)
+        yield _matrix(details)
     for details in _details(run, "rare-groups-fail").values():
         yield _ranking(details)
         yield _representation(details)
@@ -85,12 +84,10 @@ def _dose(cases: list[Details]) -> Drawing:
     )
 
 
-def _matrix(details: Details, every: bool) -> Drawing:
+def _matrix(details: Details) -> Drawing:
     worked, tried = np.array(details["worked"]), np.array(details["tried"])
     rates = np.ma.masked_where(tried == 0, worked / np.maximum(tried, 1))
-    chosen = sorted(
-        range(len(tried)) if every else details["right"], key=lambda j: -worked[details["right"], j].sum()
-    )
+    chosen = sorted(details["right"], key=lambda j: -worked[details["right"], j].sum())
     names, size = [d.label(details["groups"][i], 20) for i in chosen], min(8, 330 / len(chosen))
     room = 0.2 + 0.16 * size
     ax = d.axes(d.WIDTH - room - 0.15, room, bottom=room)
@@ -99,13 +96,10 @@ def _matrix(details: Details, every: bool) -> Drawing:
     )
     d.name_rows(ax, names, size=size)
     d.name_columns(ax, names, size=size, rotation=90)
-    which = (
-        "Every group, including those whose baseline is wrong" if every else "Groups whose baseline is right"
-    )
     return d.finish(
         ax,
-        "matrix-all" if every else "matrix",
-        f"{which}: swaps from a row into a column. Dark is all of the row's members; pale is none.",
+        "matrix",
+        "Swaps from a row into a column, of members whose baseline is right. Dark is all of them; pale is none.",
         "swap-rate",
     )
 

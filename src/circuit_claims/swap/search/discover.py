@@ -62,8 +62,7 @@ def discover(
         swaps=best.swaps,
         left_out=tuple(member for members in examples.left_out.values() for member in members),
     )
-    if isinstance(engine.dictionary, Transcoders):
-        seen.update(engine.dictionary.files.config.corpus_members)
+    seen.update(engine.dictionary.trained_on())
     return ForStudy(
         supernodes=best.method.subject.supernodes,
         donors=best.method.subject.donors,

@@ -10,6 +10,7 @@ from safetensors.torch import save
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import read_text, sha256, write
+from circuit_claims.models.dictionary import CORPUS_MEMBERS
 from circuit_claims.models.tokens import Tokens, Vocabulary
 from circuit_claims.progress import progress
 from circuit_claims.tools.training import corpus
@@ -112,6 +113,8 @@ def train(
         model=model, command=command, about=text.about, table=table, held=held_out, **asdict(settings)
     )
     write(out / "README.md", card)
+    if text.members:
+        write(out / CORPUS_MEMBERS, "".join(f"{member}\n" for member in text.members))
     config = {
         "model_name": model,
         "model_kind": "transcoder_set",
@@ -120,7 +123,6 @@ def train(
         "n_layers": depth,
         "layers": layers,
         "corpus_share": text.shares,
-        "corpus_members": text.members,
     }
     # Last, so that an interrupted run leaves no folder that loads.
     write(out / "config.yaml", yaml.safe_dump(config, sort_keys=False, default_flow_style=None))
