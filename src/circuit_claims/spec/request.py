@@ -266,3 +266,11 @@ class Measurement(Setting):
     """The attention of watched heads, by the name of the watch."""
     idle_edits: tuple[int, ...] = ()
     """The places in `edits` of those known to have changed nothing, as when a zero is scaled."""
+
+    @field_validator("watch", mode="before")
+    @classmethod
+    def _with_empty_watches(cls, watches: Any) -> Any:
+        """A record leaves out what is empty, such as the features of a supernode that has none."""
+        if not isinstance(watches, list):
+            return watches
+        return [{"features": ()} | watch if isinstance(watch, dict) else watch for watch in watches]
