@@ -194,3 +194,30 @@ def test_a_member_that_the_dictionary_was_trained_on_is_seen(cli, options):
     Path("planted-transcoders/corpus-members.txt").write_text("Delhi\nPune\n")
     cli("discover", *SOURCE, "--out=found.toml")
     assert read("found.toml")["seen"] == ["Delhi"]
+
+
+def test_only_a_search_may_give_a_feature_to_two_groups():
+    shared, search = {"A": [[1, 0]], "B": [[1, 0]]}, Quality(right=1, members=1, worked=1, swaps=1)
+    assert ForStudy(supernodes=shared, search=search).supernodes["B"] == ((1, 0),)
+    for keys in ({"supernodes": shared}, {"supernodes": {"A": [[1, 0], [1, 0]]}, "search": search}):
+        with pytest.raises(ValueError, match="listed 2 times"):
+            ForStudy(**keys)
+
+
+def test_in_a_large_study_what_the_model_does_not_know_is_left_out(cli, verify, options):
+    known = {
+        name: {"answer": planted.TICKERS[name], "members": cities[:1], "discovery": cities[1:]}
+        for name, cities in planted.CITIES.items()
+    }
+    unknown = {
+        name: {"answer": name.upper(), "members": [f"{name}1"], "discovery": [f"{name}2"]}
+        for name in "qrstuv"
+    }
+    write_study(groups=known | unknown, claims=["swap-rate"])
+    done = cli("discover", *SOURCE, "--out=found.toml")
+    assert "None does in q, r, s, t, u, v" in done.text
+    supernodes = read("found.toml")["supernodes"]
+    assert all([[1, 2 * i], [1, 2 * i + 1]] == supernodes[name][:2] for i, name in enumerate(known))
+    [case] = verify("--study=study.toml", "--subject=found.toml", marks="gpu").cases("swap-rate").values()
+    assert case.observed.startswith("100.0% (6/6")
+    assert case.untested == [f"{name}1" for name in "qrstuv"]

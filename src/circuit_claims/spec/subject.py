@@ -3,10 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, StrictInt, model_validator
+from pydantic import Field, PositiveInt, StrictInt, model_validator
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import SUITE, Name, Typed, as_text, explained, find, read_toml, suggest
@@ -18,14 +19,7 @@ KNOWN: tuple[Known, ...] = ("refuted", "unstable", "untestable")
 _Index = Annotated[StrictInt, Field(ge=0)]
 
 
-def _distinct(supernodes: dict[str, tuple[Feature, ...]]) -> dict[str, tuple[Feature, ...]]:
-    for feature, count in Counter(f for features in supernodes.values() for f in features).items():
-        if count > 1:
-            raise ValueError(f"feature {list(feature)} is listed {count} times: keep one")
-    return supernodes
-
-
-Supernodes = Annotated[dict[Name, tuple[tuple[_Index, _Index], ...]], AfterValidator(_distinct)]
+Supernodes = dict[Name, tuple[tuple[_Index, _Index], ...]]
 Cases = dict[Name, dict[str, Name]]
 """Reasons, by study and then by `claim[case]`, or by `claim` for all of its cases."""
 
@@ -66,6 +60,16 @@ class ForStudy(Typed):
     edit: Placement | None = None
     """That for which the features were found. With one, `donors` count wherever the study names none."""
     search: Quality | None = None
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        """A repeat is a slip, except that a search may give one feature to several of many groups."""
+        lists = list(self.supernodes.values())
+        for features in lists if self.search else [tuple(chain.from_iterable(lists))]:
+            for feature, count in Counter(features).items():
+                if count > 1:
+                    raise ValueError(f"supernodes: feature {list(feature)} is listed {count} times: keep one")
+        return self
 
 
 class Subject(ForStudy):

@@ -2,6 +2,7 @@
 
 import random
 from functools import reduce
+from itertools import compress
 from statistics import fmean
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from circuit_claims.swap.experiment import Experiment, position_of
 from circuit_claims.swap.search.examples import Baselines, Examples, split
 from circuit_claims.swap.search.mask import Trainer
 from circuit_claims.swap.search.settings import TRAINED_FEATURES, Settings, usual_size
-from circuit_claims.swap.search.shortlist import shortlist
+from circuit_claims.swap.search.shortlist import ranks, shortlist
 from circuit_claims.swap.study import POSTS_EDIT, SwapStudy
 
 _MOST_SWAPS = 200
@@ -119,10 +120,12 @@ def _train(
         donors={g: listed.typical(g, shown[g]) for g in study.groups if not study.fixed_donor(g)}
     )
     supernodes: dict[str, tuple[Feature, ...]] = dict.fromkeys(study.groups, ())
-    if listed.features:
-        chosen = Trainer(engine, method, examples, listed).choose(size, _STEPS[method.placement.at])
-        for place in chosen.nonzero()[:, 0].tolist():
-            supernodes[listed.groups[int(listed.owner[place])]] += (listed.features[place],)
+    chosen, is_known = ranks(listed.strength, listed.owner) < size, listed.owner < len(examples.training)
+    if is_known.any():  # an unknown group keeps its strongest
+        trainer = Trainer(engine, method, examples, listed.where(is_known))
+        chosen[is_known] = trainer.choose(size, _STEPS[method.placement.at])
+    for feature, owner in compress(zip(listed.features, listed.owner.tolist(), strict=True), chosen.tolist()):
+        supernodes[listed.groups[owner]] += (feature,)
     return method.varied(supernodes=supernodes)
 
 

@@ -59,16 +59,17 @@ class Trainer:
         examples: Examples,
         listed: Shortlist,
     ) -> None:
-        """`method` has the placement, and the donors."""
+        """`method` has the placement, and the donors. `listed` has only known groups' features."""
         self._engine, self._method, self._examples = engine, method, examples
         self._listed, self._random = listed, random.Random(SEED)
         self._features, self._known = _by_layer(listed.features), list(examples.training)
+        self._same = torch.tensor(listed.features).unique(dim=0, return_inverse=True)[1]
+        """Numbers the distinct features, since several groups may list one."""
         self._rehearsals: dict[tuple[_Swap, ...], Rehearsal] = {}
         self._donated = self._donations()
 
     def choose(self, size: int, steps: int) -> Bool[Tensor, " feature"]:
         owner = self._listed.owner
-        is_trained = owner < len(self._known)
         scores = self._listed.strength / self._size_by_group(self._listed.strength)
         usual = torch.zeros_like(scores)
         with progress("training", steps) as bar:
@@ -78,7 +79,7 @@ class Trainer:
                 latest = self._size_by_group(gradient).square()
                 usual = _MEMORY * usual + (1 - _MEMORY) * latest if step else latest
                 rate = _FIRST_RATE + (_LAST_RATE - _FIRST_RATE) * step / steps
-                scores -= rate * (gradient / usual.sqrt() + _PRICE * is_trained)
+                scores -= rate * (gradient / usual.sqrt() + _PRICE)
                 bar.update()
         return (ranks(scores, owner) < size) & (scores > 0)
 
@@ -132,7 +133,15 @@ class Trainer:
         donations = [self._random.choice(self._donated[swap.target]) for swap in swaps]
         places = zip(rehearsal.take.tolist(), rehearsal.step.tolist(), strict=True)
         donated = torch.stack([donations[take][step] for take, step in places])
-        change = weights * (is_own | is_target), scales.negate * is_own, scales.inject * donated * is_target
+        injected = weights * is_target
+        overridden = torch.zeros_like(injected).index_add(1, self._same, injected)[
+            :, self._same
+        ]  # the later edit wins
+        change = (
+            weights * is_own * (1 - overridden) + injected,
+            scales.negate * is_own,
+            scales.inject * donated * is_target,
+        )
         return rehearsal.logprobs(Change(*(part.to(self._engine.device) for part in change))).cpu()
 
     def _rehearsal(self, swaps: tuple[_Swap, ...]) -> Rehearsal:

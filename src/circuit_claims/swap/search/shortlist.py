@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ _EARLY_SHARE = 0.03
 
 @dataclass(frozen=True)
 class Shortlist:
-    """No feature serves two groups."""
+    """A feature has an entry for each group that lists it."""
 
     groups: list[str]
     """The known groups, and then the unknown."""
@@ -42,6 +42,11 @@ class Shortlist:
     risk: Float[Tensor, " feature"]
     """For a dictionary in a small study, its estimated chance of firing on a new member of another group."""
     activations: Float[Tensor, "member feature"]
+
+    def where(self, chosen: Bool[Tensor, " feature"]) -> "Shortlist":
+        features = list(compress(self.features, chosen.tolist()))
+        columns = self.owner[chosen], self.strength[chosen], self.risk[chosen], self.activations[:, chosen]
+        return Shortlist(self.groups, self.members, features, *columns)
 
     def on(self, members: Sequence[str]) -> Float[Tensor, "member feature"]:
         return self.activations[[self.members.index(member) for member in members]]
@@ -73,18 +78,23 @@ def shortlist(
     listed += [list(study.contrasts)] if contrasts else []
     parts = _selective(engine, method, list(shown.values()), listed)
     found = _Selective(*(torch.cat(columns, -1) for columns in zip(*parts, strict=True)))
-    owner = _draft(found.strength, len(examples.training), size)
-    kept = (owner >= 0).nonzero()[:, 0]
+    strength = found.strength
+    if study.is_small:  # among many groups there are too few features for each to have its own
+        strength = strength * (torch.arange(len(shown))[:, None] == strength.argmax(0))
+    best = strength.topk(min(size, len(found.layer)))
+    is_listed = torch.zeros_like(strength, dtype=torch.bool).scatter_(1, best.indices, best.values > 0)
+    kept, owner = is_listed.T.nonzero().T
     if method.placement.at == "last" and len(kept):  # every earlier layer would slow each step of training
-        so_far = found.strength[owner[kept], kept].cumsum(0)
-        kept = kept[found.layer[kept] >= found.layer[kept[so_far > _EARLY_SHARE * so_far[-1]][0]]]
+        so_far = (strength[owner, kept] * (owner < len(examples.training))).cumsum(0)
+        is_late = found.layer[kept] >= found.layer[kept[so_far >= _EARLY_SHARE * so_far[-1]][0]]
+        kept, owner = kept[is_late], owner[is_late]
     return Shortlist(
         groups=list(shown),
         members=[member for some in listed for member in some],
         features=list(zip(found.layer[kept].tolist(), found.number[kept].tolist(), strict=True)),
-        owner=owner[kept],
-        strength=found.strength[owner[kept], kept],
-        risk=found.risk[owner[kept], kept],
+        owner=owner,
+        strength=found.strength[owner, kept],
+        risk=found.risk[owner, kept],
         activations=found.activations[:, kept],
     )
 
@@ -131,22 +141,6 @@ def _selective(
 def _means(chosen: Bool[Tensor, "group member"]) -> Float[Tensor, "group member"]:
     """A product with this gives each group's mean over its chosen members."""
     return chosen / chosen.sum(1, keepdim=True)
-
-
-def _draft(strength: Float[Tensor, "group feature"], known: int, size: int) -> Int[Tensor, " feature"]:
-    """Each feature's group, or -1. Groups take turns at their strongest, so that a faint one gets its share.
-
-    Those after the first `known` take what is left.
-    """
-    owner, wishes = [-1] * strength.shape[1], []
-    for row in strength:
-        selective = row.nonzero()[:, 0]
-        wishes.append(iter(selective[row[selective].argsort(descending=True, stable=True)].tolist()))
-    for groups in (range(known), range(known, len(strength))):
-        for _, group in product(range(size), groups):
-            if (free := next((place for place in wishes[group] if owner[place] < 0), None)) is not None:
-                owner[free] = group
-    return torch.tensor(owner, dtype=torch.long)
 
 
 def _risk(
