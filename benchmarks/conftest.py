@@ -1,8 +1,12 @@
+import os
+import sys
 import time
 from statistics import median
 
 import pytest
 
+from benchmarks.processes import CLI, SCRIPT, run
+from circuit_claims.files import SUITE
 from circuit_claims.spec.subject import load_subject
 from tests.kit import gemma
 
@@ -24,11 +28,11 @@ def seconds(work, rounds=5):
 def timed(benchmark):
     """Times `work` with pytest-benchmark. Returns its median in seconds, and its result."""
 
-    def run(work, rounds=5, warmup=1):
+    def time_it(work, rounds=5, warmup=1):
         result = benchmark.pedantic(work, rounds=rounds, warmup_rounds=warmup)
         return benchmark.stats.stats.median, result
 
-    return run
+    return time_it
 
 
 @pytest.fixture
@@ -67,3 +71,20 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.section("ratios")
     for row in ROWS:
         terminalreporter.line(row)
+
+
+@pytest.fixture(scope="session")
+def script():
+    """The seconds of a script that only imports, loads SmolLM2 and runs one prompt."""
+    run(
+        CLI,
+        "verify",
+        "--subject=smollm2-360m",
+        "-k",
+        "headline",
+        "--out",
+        os.fspath(SUITE / "claim-runs" / "warm-up"),
+    )
+    return seconds(
+        lambda: run(sys.executable, "-c", SCRIPT, load_subject("smollm2-360m")[0].model, HF_HUB_OFFLINE="1")
+    )

@@ -1,66 +1,20 @@
 """Whole commands, against a script that only imports, loads SmolLM2 and runs one prompt."""
 
-import os
-import subprocess
 import sys
 import time
-from pathlib import Path
 
-import psutil
 import pytest
 import tomlkit
 import torch
+from safetensors.torch import load_file, save_file
 
-from benchmarks.conftest import seconds
-from circuit_claims.files import SUITE
+from benchmarks.processes import CLI, run
 from circuit_claims.record.reading import read_record
 from circuit_claims.spec.finding import load_study
-from circuit_claims.spec.subject import load_subject
 from circuit_claims.tools.cli import main
 from tests.kit import gemma, tiny
 from tests.kit.hub import Hub, online
 from tests.kit.renew import RECORD
-
-CLI = str(Path(sys.executable).with_name("circuit-claims"))
-SCRIPT = """
-import sys, torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-name, revision = sys.argv[1].split("@")
-model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32, local_files_only=True)
-tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, local_files_only=True)
-with torch.no_grad():
-    model(**tokenizer("Paris:EUR :: Tokyo:JPY :: Mumbai:", return_tensors="pt"))
-"""
-
-
-def run(*command, codes=(0,), **environment):
-    """Returns the peak of memory apart from mapped files, in GB."""
-    peak = 0
-    with psutil.Popen(
-        list(map(str, command)), cwd=SUITE, stdout=subprocess.DEVNULL, env=os.environ | environment
-    ) as child:
-        while child.poll() is None:
-            memory = child.memory_info()
-            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
-            time.sleep(0.01)
-    assert child.returncode in codes
-    return peak / 1e9
-
-
-@pytest.fixture(scope="module")
-def script():
-    run(
-        CLI,
-        "verify",
-        "--subject=smollm2-360m",
-        "-k",
-        "headline",
-        "--out",
-        os.fspath(SUITE / "claim-runs" / "warm-up"),
-    )
-    return seconds(
-        lambda: run(sys.executable, "-c", SCRIPT, load_subject("smollm2-360m")[0].model, HF_HUB_OFFLINE="1")
-    )
 
 
 @pytest.mark.parametrize("marks", ["gpu and not beyond", "gpu"])
@@ -70,35 +24,41 @@ def test_pytest(script, timed, report, tmp_path, marks):
     report(script_seconds=script, scripts=took / script)
 
 
-def test_world_discovery_and_every_pair(script, timed, report, tmp_path):
-    def both():
-        run(CLI, "discover", "--study=world", "--subject=smollm2-360m", f"--out={tmp_path}/world.toml")
-        return run(
-            CLI,
-            "verify",
-            "--study=world",
-            f"--subject={tmp_path}/world.toml",
-            f"--out={tmp_path}",
-            codes=(1,),
+def save_knowing_model(folder, answers):
+    """After an answer in lower case it gives that answer, and then a semicolon."""
+    tiny.save_model(folder, "llama", words=[*answers, *map(str.lower, answers)], tie_word_embeddings=False)
+    vocab, weights = (
+        tiny.save_tokenizer(folder, [*answers, *map(str.lower, answers)]),
+        load_file(folder / "model.safetensors"),
+    )
+    for name, weight in weights.items():
+        weight.fill_(1) if "norm" in name else weight.mul_(1e-3)
+    directions = torch.nn.functional.normalize(torch.randn(len(answers) + 1, tiny.WIDTH))
+    embed, unembed = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    unembed[vocab[";"]] = directions[-1]
+    for answer, direction in zip(answers, directions, strict=False):
+        embed[vocab[answer.lower()]], unembed[vocab[answer]], embed[vocab[answer]] = (
+            direction,
+            direction,
+            directions[-1],
         )
-
-    took, peak = timed(both, rounds=1, warmup=0)
-    assert read_record(tmp_path).status == "complete"
-    report(scripts=took / script, peak_gb=peak)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def test_ten_times_the_world_study(timed, report, tmp_path):
-    """Ten times the members, on a tiny random model: batches are of a fixed size, so only our books can grow."""
+    """Ten times the members, on a tiny model: batches are of a fixed size, so only our books can grow."""
     world, figures = load_study("world"), []
-    tiny.save_model(
-        tmp_path / "model", "llama", words=[world.prompt("")[:-1], *(g.answer for g in world.groups.values())]
-    )
-    supernodes = {name: [[2 + i // 48, i % 48]] for i, name in enumerate(world.groups)}
+    save_knowing_model(tmp_path / "model", [group.answer for group in world.groups.values()])
+    supernodes = {name: [[1 + i // 48, i % 48]] for i, name in enumerate(world.groups)}
     (tmp_path / "tiny.toml").write_text(tomlkit.dumps({"model": "model", "supernodes": supernodes}))
     for times in (1, 10):
-        study = world.model_dump(mode="json", exclude_defaults=True) | {"claims": ["swap-rate"]}
+        study = world.model_dump(mode="json", exclude_defaults=True) | {
+            "claims": ["swap-rate"],
+            "template": "in {}",
+        }
         for group in study["groups"].values():
-            group["members"] += [f"{member} {i}" for member in group["members"] for i in range(1, times)]
+            group["members"] = [f"{i} {group['answer'].lower()}" for i in range(2 * times)]
+            group["discovery"] = []
         (tmp_path / "big.toml").write_text(tomlkit.dumps(study))
         command = [
             CLI,

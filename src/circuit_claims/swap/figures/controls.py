@@ -15,7 +15,6 @@ Details = Mapping[str, Any]
 _TARGET_COLUMNS = [
     "group",
     "rate",
-    "representation",
     "features",
     "mlp_share_needed",
     "reconstruction_error",
@@ -40,12 +39,13 @@ def figures(run: Run) -> Iterator[Drawing | Table]:
     for details in _details(run, "rare-groups-fail").values():
         yield _ranking(details)
         yield _representation(details)
-        yield Table(
-            caption="Each target, and what tells the explanations of a failure apart.",
-            claims=("rare-groups-fail",),
-            columns=tuple(column.replace("_", " ") for column in _TARGET_COLUMNS),
-            cells=tuple(tuple(row[column] for column in _TARGET_COLUMNS) for row in details["targets"]),
-        )
+        if failing := [row for row in details["targets"] if row["explanation"]]:
+            yield Table(
+                caption="Each target that under half of the swaps reach, and what tells the explanations apart.",
+                claims=("rare-groups-fail",),
+                columns=tuple(column.replace("_", " ") for column in _TARGET_COLUMNS),
+                cells=tuple(tuple(row[column] for column in _TARGET_COLUMNS) for row in failing),
+            )
     if isinstance(path := run.derived.get("path"), dict):
         yield _path(path)
 

@@ -52,13 +52,7 @@ def _by_layer(features: Sequence[Feature]) -> Features:
 
 
 class Trainer:
-    def __init__(
-        self,
-        engine: FastEngine,
-        method: Experiment,
-        examples: Examples,
-        listed: Shortlist,
-    ) -> None:
+    def __init__(self, engine: FastEngine, method: Experiment, examples: Examples, listed: Shortlist) -> None:
         """`method` has the placement, and the donors. `listed` has only known groups' features."""
         self._engine, self._method, self._examples = engine, method, examples
         self._listed, self._random = listed, random.Random(SEED)
@@ -134,14 +128,10 @@ class Trainer:
         places = zip(rehearsal.take.tolist(), rehearsal.step.tolist(), strict=True)
         donated = torch.stack([donations[take][step] for take, step in places])
         injected = weights * is_target
-        overridden = torch.zeros_like(injected).index_add(1, self._same, injected)[
-            :, self._same
-        ]  # the later edit wins
-        change = (
-            weights * is_own * (1 - overridden) + injected,
-            scales.negate * is_own,
-            scales.inject * donated * is_target,
-        )
+        # Where both groups have a feature, the injection is the later edit, and wins.
+        overridden = torch.zeros_like(injected).index_add(1, self._same, injected)[:, self._same]
+        negated = weights * is_own * (1 - overridden)
+        change = Change(negated + injected, scales.negate * is_own, scales.inject * donated * is_target)
         return rehearsal.logprobs(Change(*(part.to(self._engine.device) for part in change))).cpu()
 
     def _rehearsal(self, swaps: tuple[_Swap, ...]) -> Rehearsal:
