@@ -17,6 +17,7 @@ from torch import Tensor
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import finite
 from circuit_claims.engine.rehearsal import Change, Features, Rehearsal, Take
+from circuit_claims.models.dictionary import Neurons
 from circuit_claims.progress import progress
 from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Feature
@@ -37,6 +38,8 @@ _CAUTION = 2.0
 """The weight, in the loss, of a feature's risk of firing on another group."""
 _PRICE = 0.03
 """What every score loses in a step, so that a feature that does no good drops out even where there is room."""
+_UNLIKELY, _CONFOUNDING = 0.002, 0.3
+"""The probability under which negation alone should leave the target's answer, and the weight of that in the loss."""
 _MEMORY = 0.8
 """Of the running size of a group's gradient."""
 
@@ -59,6 +62,8 @@ class Trainer:
         self._features, self._known = _by_layer(listed.features), list(examples.training)
         self._same = torch.tensor(listed.features).unique(dim=0, return_inverse=True)[1]
         """Numbers the distinct features, since several groups may list one."""
+        self._may_confound = method.study.is_small and isinstance(engine.dictionary, Neurons)
+        """With so many to choose from and so few targets, neurons are found whose negation alone does the swap."""
         self._rehearsals: dict[tuple[_Swap, ...], Rehearsal] = {}
         self._donated = self._donations()
 
@@ -103,9 +108,14 @@ class Trainer:
     def _gradient(self, weights: Tensor, step: int) -> Float[Tensor, " feature"]:
         weights, swaps = weights.requires_grad_(), list(dict.fromkeys(self._swaps(step)))
         for start in range(0, len(swaps), _SWAPS_AT_ONCE):
-            logprobs = finite(self._logprobs(tuple(swaps[start : start + _SWAPS_AT_ONCE]), weights))
+            some = tuple(swaps[start : start + _SWAPS_AT_ONCE])
+            rehearsal = self._rehearsals.get(some) or self._rehearsal(some)
             # The power keeps hopeless swaps from drowning the near ones.
-            torch.autograd.backward((0.05 - logprobs).pow(0.8).sum() / len(swaps))
+            loss = (0.05 - self._logprobs(rehearsal, some, weights)).pow(0.8)
+            if self._may_confound:
+                negated = self._logprobs(rehearsal, some, weights, injecting=False)
+                loss = loss + _CONFOUNDING * (negated - math.log(_UNLIKELY)).relu()
+            torch.autograd.backward(loss.sum() / len(swaps))
         assert weights.grad is not None
         return weights.grad + _CAUTION * self._listed.risk / len(self._listed.groups)
 
@@ -119,20 +129,22 @@ class Trainer:
             for own, some in enumerate(members):
                 yield from (_Swap(some[turn % len(some)], own, (own + shift) % count) for shift in shifts)
 
-    def _logprobs(self, swaps: tuple[_Swap, ...], weights: Tensor) -> Float[Tensor, " swap"]:
-        rehearsal = self._rehearsals.get(swaps) or self._rehearsal(swaps)
+    def _logprobs(
+        self, rehearsal: Rehearsal, swaps: tuple[_Swap, ...], weights: Tensor, injecting: bool = True
+    ) -> Float[Tensor, " swap"]:
+        """Of each target's answer."""
         owner, scales = self._listed.owner, self._method.study.scales
         is_own = (owner == torch.tensor([swap.own for swap in swaps])[:, None])[rehearsal.take]
         is_target = (owner == torch.tensor([swap.target for swap in swaps])[:, None])[rehearsal.take]
         donations = [self._random.choice(self._donated[swap.target]) for swap in swaps]
         places = zip(rehearsal.take.tolist(), rehearsal.step.tolist(), strict=True)
         donated = torch.stack([donations[take][step] for take, step in places])
-        injected = weights * is_target
+        injected = weights * is_target * injecting
         # Where both groups have a feature, the injection is the later edit, and wins.
         overridden = torch.zeros_like(injected).index_add(1, self._same, injected)[:, self._same]
         negated = weights * is_own * (1 - overridden)
         change = Change(negated + injected, scales.negate * is_own, scales.inject * donated * is_target)
-        return rehearsal.logprobs(Change(*(part.to(self._engine.device) for part in change))).cpu()
+        return finite(rehearsal.logprobs(Change(*(part.to(self._engine.device) for part in change))).cpu())
 
     def _rehearsal(self, swaps: tuple[_Swap, ...]) -> Rehearsal:
         method, vocabulary, takes = self._method, self._engine.vocabulary, []
