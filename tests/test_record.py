@@ -127,6 +127,16 @@ def test_a_record_whose_verdicts_disagree_with_its_measurements_fails(verify, cl
     assert message in done.text
 
 
+def test_a_model_may_predict_an_ellipsis(verify, cli, options):
+    def write_one(record):
+        first_measurement(record).update(prediction="\u2026")
+        first_measurement(record)["top_tokens"][0].update(text=" \u2026", spells=None)
+
+    verify(*options)
+    edit_record(write_one)
+    assert cli("cite", "out").code == 0
+
+
 def first_measurement(record):
     return record["runs"][0]["measurements"][0]
 

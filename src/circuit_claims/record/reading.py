@@ -83,16 +83,25 @@ def _format_1_verdict(claim: Claim) -> Verdict:
     return verdicts.verdict(claim.model_copy(update={"cases": unlisted}))
 
 
+def _follows_top_token(measurement: Measurement, prediction: str) -> bool:
+    first = measurement.top_tokens[0]
+    start = first.text.partition("\ufffd")[0].strip(" ")  # a token may hold a part of a character
+    if not (prediction.startswith(start) or (prediction and start.startswith(prediction))):
+        return False
+    return (
+        first.spells.strip(" ") == prediction
+        if first.spells
+        else measurement.prediction not in measurement.answers
+    )
+
+
 def _contradiction_in(measurement: Measurement) -> str | None:
     if not measurement.top_tokens:
         return "there is no top token"
-    first, prediction = measurement.top_tokens[0], measurement.prediction.removesuffix("\u2026")
-    start = first.text.partition("\ufffd")[0].strip(" ")  # a token may hold a part of a character
-    begins_it = prediction.startswith(start) or (prediction and start.startswith(prediction))
-    spelt = first.spells.strip(" ") if first.spells else None
-    if not begins_it or spelt != (
-        prediction if spelt or measurement.prediction in measurement.answers else None
-    ):
+    first = measurement.top_tokens[0]
+    # A final ellipsis marks a prediction that was cut short, unless the model wrote it.
+    readings = measurement.prediction, measurement.prediction.removesuffix("\u2026")
+    if not any(_follows_top_token(measurement, prediction) for prediction in readings):
         return f"the prediction {measurement.prediction!r} contradicts the top token {first.text!r}"
     known = [token.p for token in measurement.top_tokens if token.p is not None]
     if any(a < b for a, b in pairwise(known)) or (measurement.lead or 0) < 0:
