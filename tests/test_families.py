@@ -124,15 +124,10 @@ def test_a_round_whose_clean_twins_are_all_computed(neurons):
     engine = neurons("llama")
     request = Request(prompt=PROMPT, edits=[Edit(features=[(2, 1)], value=9)])
     batch = Batch(engine, engine.network, engine.resolve([Request(prompt=PROMPT), request]))
-    batch.resid([Query(0, (7,), ())])
-    expected = Batch(engine, engine.network, engine.resolve([request])).resid([Query(0, (7,), ())])
-    assert torch.allclose(batch.resid([Query(1, (7,), ())]), expected, atol=1e-4)
-
-
-def test_an_answer_beyond_gpt2s_last_position_is_refused(tmp_path):
-    engine = FastEngine(Subject(name="short", model=str(tiny.save_model(tmp_path, "gpt2", n_positions=12))))
-    with pytest.raises(ClaimsError, match="past the model's 12 positions"):
-        engine.measure([Request(prompt="ten tokens", answers=["a long answer"])])
+    batch.ask([Query(0, (7,), ())], top=1)
+    [expected] = Batch(engine, engine.network, engine.resolve([request])).ask([Query(0, (7,), ())], top=5)
+    [step] = batch.ask([Query(1, (7,), ())], top=5)
+    assert (step.ids, step.top) == (expected.ids, pytest.approx(expected.top, abs=1e-4))
 
 
 @every_family

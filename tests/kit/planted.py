@@ -81,7 +81,9 @@ class Flaws:
     wasteful: bool = False  # most of what the features write is idle, unlike what the others write
     spills: bool = False  # India's features raise RUB more than INR
     noisy_mlp: bool = False  # on India's cities, the MLP also writes much that nothing reads
-    outsider_writes_uk: bool = False
+    outsider_writes_uk: bool = (
+        False  # Russia's features raise GBP nearly as much as RUB, and Delhi leans to GBP
+    )
     late_city: str | None = None  # an Indian city whose country a head of layer 1 carries
     two_steps: bool = False  # a head of layer 1 carries half of every city's country
     rival_heads: bool = False  # two more heads carry the country, and cancel each other
@@ -126,6 +128,8 @@ def _heads(w, flaws):
     if flaws.two_steps:
         _attend(w, 0, CARRIER, COLON, _countries(COUNTRY, 0.5))
         _attend(w, 1, 0, COLON, _countries(COUNTRY, 0.5))
+    if flaws.outsider_writes_uk:
+        _attend(w, 1, 0, COLON, [(MARK, TICKER + 1, 0.4)])
     if flaws.late_city:
         _attend(w, 1, 0, COLON, [(MARK, COUNTRY, 1.5)])
     if flaws.rival_heads:
@@ -164,8 +168,8 @@ def _model(folder, flaws, of_features):
     _heads(w, flaws)
     if flaws.names:
         _answer_with_names(w, vocab, flaws)
-    if flaws.late_city:
-        embed[vocab[flaws.late_city], MARK] = 1
+    if marked := flaws.late_city or (flaws.outsider_writes_uk and "Delhi"):
+        embed[vocab[marked], MARK] = 1
     for i, (country, cities) in enumerate(CITIES.items()):
         for city in cities + ["Lahore"] * (flaws.lahore_is_indian and i == 0):
             embed[vocab[city], CITY + i] = city not in (flaws.forgets, flaws.late_city)
@@ -211,7 +215,7 @@ def _features(flaws):
     if flaws.spills:
         W_dec[:2, TICKER + 2] = 0.7
     if flaws.outsider_writes_uk:
-        W_dec[4:6] = W_dec[2:4] + W_dec[4:6] / 2
+        W_dec[4:6] += 0.9 * W_dec[2:4]
     if flaws.dead:
         W_enc[:2] = 0
     if flaws.leaks or flaws.uk_needs_india:
