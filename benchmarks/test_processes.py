@@ -56,6 +56,7 @@ def test_ten_times_the_world_study(timed, report, tmp_path):
             "claims": ["swap-rate"],
             "template": "in {}",
         }
+        study["groups"] = {name: g for name, g in study["groups"].items() if not g.get("development")}
         for group in study["groups"].values():
             group["members"] = [f"{i} {group['answer'].lower()}" for i in range(2 * times)]
             group["discovery"] = []
