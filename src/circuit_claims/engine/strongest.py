@@ -16,8 +16,8 @@ def strongest(engine: FastEngine, tokens: Tokens, layers: Collection[int], top: 
     if len(tokens) <= engine.checkpoint.silent_positions:
         return {}
     found: dict[Feature, float] = {}
-    for layer, [inputs] in engine.trace([tokens], layers, [engine.dictionary.input_hook]).items():
-        activations = finite(engine.dictionary.encoder(layer)(inputs.to(engine.device))[0].float())
+    for layer, by_sequence in engine.activations([tokens], layers):
+        activations = finite(by_sequence[0])
         indices = activations.abs().topk(min(top, len(activations))).indices
         values = activations[indices].tolist()
         found |= {
