@@ -66,7 +66,7 @@ class Batch:
     def _look(self, this_round: Round, layer: int, query: Tensor, keys: Tensor, settings: Settings) -> None:
         watched = self.plan.watched
         places = np.flatnonzero((watched["kind"] == Kind.HEAD) & (watched["layer"] == layer))
-        shares = attention_to(this_round, layer, watched[places], query.detach(), keys.detach(), settings)
+        shares = attention_to(this_round, layer, watched[places], query, keys, settings)
         self._watched[this_round.upload(places)] = shares
 
     def finals(
@@ -84,7 +84,7 @@ class Batch:
         """Gives the donors of lasting edits this many tokens of their own greedy answers."""
         answers = list(self.plan.answers.values())
         while answers and len(answers[0]) <= steps:
-            resid = self.finals(np.array([nodes[-1] for nodes in answers])).detach()
+            resid = self.finals(np.array([nodes[-1] for nodes in answers]))
             tokens = torch.cat([self.network.logits(some).argmax(1) for some in resid.split(self.logit_rows)])
             for nodes, token in zip(answers, tokens.tolist(), strict=True):
                 nodes.append(self.plan.tree.child(nodes[-1], token))

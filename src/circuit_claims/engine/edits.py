@@ -83,7 +83,7 @@ class Edits:
         if len(watching):
             reads = plan.watched.take(watching)
             columns = upload(features.searchsorted(reads["index"]))
-            self._watched[upload(watching)] = table[seen.rows(reads["node"]), columns, 0].detach().float()
+            self._watched[upload(watching)] = table[seen.rows(reads["node"]), columns, 0].float()
         if len(cells):
             self._set(this_round, layer, cells, seen, inputs)
 

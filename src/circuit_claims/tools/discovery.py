@@ -35,7 +35,7 @@ def write_found(arguments: Namespace, study: SwapStudy, source: Subject) -> None
         picked = read_supernodes(arguments.from_graph, study.groups, engine.dictionary)
         for line in picked.left_out:
             _say(line)
-        found = dict(ForStudy()) | {"supernodes": picked.supernodes}
+        found = {"supernodes": picked.supernodes}
     else:
         found = dict(_search(engine, study, Settings(arguments.features, arguments.contrasts)))
     pinned = {"model": engine.checkpoint.repository.pinned(), "transcoders": engine.dictionary.pinned()}
