@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from circuit_claims.lab.features import PROMOTES, label
 from circuit_claims.record.schema import Run
 from circuit_claims.spec.hosted import hosted_as
 from circuit_claims.views.words import printable
@@ -16,7 +17,7 @@ class Listed(NamedTuple):
 def by_supernode(run: Run) -> dict[str, list[Listed]]:
     """Features that are in no supernode, but whose tokens were recorded, come last."""
     hosted = hosted_as(run.resolved_subject.transcoders or "")
-    recorded = promoted if isinstance(promoted := run.derived.get("promotes"), dict) else {}
+    recorded = promoted if isinstance(promoted := run.derived.get(PROMOTES), dict) else {}
 
     def listed(name: str, link: str | None = None) -> Listed:
         tokens = found if isinstance(found := recorded.get(name), list) else []
@@ -24,7 +25,7 @@ def by_supernode(run: Run) -> dict[str, list[Listed]]:
 
     groups = {
         group: [
-            listed(f"{layer}/{index}", hosted.page(layer, index) if hosted else None)
+            listed(label((layer, index)), hosted.page(layer, index) if hosted else None)
             for layer, index in features
         ]
         for group, features in run.resolved_subject.supernodes.items()
