@@ -94,10 +94,10 @@ def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
     """Without a GPU, the narrow model is given a GPU's sizes of batch."""
     swaps = request.getfixturevalue("full_size" if CUDA else "narrow")
     if not CUDA:
-        from circuit_claims.engine import attention, batch
+        from circuit_claims.engine import batch, blocks
 
         monkeypatch.setattr(swaps.engine, "batch_tokens", H100_TOKENS)
-        monkeypatch.setattr(attention, "_CPU_SCORES", attention._GPU_SCORES)
+        monkeypatch.setattr(blocks, "_CPU_SCORES", blocks._GPU_SCORES)
         monkeypatch.setattr(batch, "_CPU_LOGIT_ROWS", batch._GPU_LOGIT_ROWS)
     benchmark.pedantic(lambda: swaps.sweep(swaps.scales(12)))
     with Operators() as counted:

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuit_claims import ClaimsError, Edit, Request, Steer, Watch
-from circuit_claims.engine import attention, batch, logits, reading
+from circuit_claims.engine import batch, blocks, logits, reading
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.models.rows import RowCache
 from circuit_claims.spec.subject import Subject
@@ -81,9 +81,9 @@ def test_the_grouping_of_attention_changes_nothing(engine, monkeypatch, setup, s
         for i in range(12)
     ]
     expected = engine(setup).measure(batch)
-    monkeypatch.setattr(attention, "_MOST_QUERIES", 4)
-    monkeypatch.setattr(attention, "_PAIRS_PLANNED", 1000)
-    monkeypatch.setattr(attention, "_CPU_SCORES", scores)
+    monkeypatch.setattr(blocks, "_MOST_QUERIES", 4)
+    monkeypatch.setattr(blocks, "_PAIRS_PLANNED", 1000)
+    monkeypatch.setattr(blocks, "_CPU_SCORES", scores)
     assert max(map(gap, expected, engine(setup).measure(batch))) < 1e-4
 
 

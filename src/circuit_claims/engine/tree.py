@@ -148,6 +148,8 @@ class Round:
         self.frozen = np.array(tree.frozen).astype(bool)
         order = np.argsort(self._start[self.first :], kind="stable")
         self.nodes: Nodes = order + self.first
+        self.longest = int(self.position[self.first :].max()) + 1
+        """The length of the longest sequence that ends in this round."""
         self._rows = np.argsort(order)
         self._row_starts = self._start[self.nodes]
         self.starts = set(np.flatnonzero(np.bincount(self._start)).tolist())
@@ -167,6 +169,15 @@ class Round:
     def rows(self, nodes: ArrayLike) -> Tensor:
         """Where some of this round's nodes are."""
         return self.upload(self._rows[np.asarray(nodes) - self.first])
+
+    def ancestors(self, nodes: Nodes, reach: int) -> Nodes:
+        """Along a new last axis: each node, its parent and so on, `reach` in all. Past the first token, ROOT."""
+        ancestors = nodes[..., None]
+        jump = np.append(self.parent, ROOT)  # ROOT is -1, so it now leads to itself
+        while ancestors.shape[-1] < reach:
+            ancestors = np.concatenate([ancestors, jump[ancestors]], axis=-1)
+            jump = jump[jump]  # twice as far
+        return ancestors[..., :reach]
 
     def table_rows(self, layer: int) -> Tensor:
         """For every node of the tree, its row in the layer's tables; its twin's, if it starts later."""

@@ -1,0 +1,96 @@
+"""Cuts a round's rows into blocks of neighbours, and lists the keys and values that each block attends to.
+
+A block gathers all that any of its queries may see, and a mask tells them apart.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import NDArray
+from torch import Tensor
+
+from circuit_claims.engine.tree import ROOT, Nodes, Round
+
+_FEWEST_QUERIES, _MOST_QUERIES = 16, 128
+"""In a block. Its queries mostly have keys of their own, so it is about as long as what they share: a prompt."""
+_ALIGNMENT = 8
+"""CUDA's fused kernel would copy, at every layer, a mask whose width is no multiple of this."""
+_PAIRS_PLANNED = 1 << 20
+"""How many pairs of a query and its ancestor are listed at a time."""
+_CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 26
+"""How many attention scores one call computes: what stays in a CPU's cache; a full batch's on a GPU."""
+
+
+class _Columns(NamedTuple):
+    """What each block attends to. A block with fewer columns than the widest is padded with unseen ones."""
+
+    keys: Nodes
+    values: Nodes
+    seen: NDArray[np.bool_]
+    widths: NDArray[np.int64]
+
+
+class Blocks(NamedTuple):
+    """Consecutive blocks that go through one call."""
+
+    first_row: int
+    query_nodes: Int[Tensor, "block query"]
+    key_nodes: Int[Tensor, "block column"]
+    value_nodes: Int[Tensor, "block column"]
+    mask: Float[Tensor, "block 1 query column"]
+    """With each query listed once for each of the heads that share a key."""
+
+
+def in_blocks(
+    this_round: Round, reach: int, heads: int, sharing: int, dtype: torch.dtype
+) -> Iterator[Blocks]:
+    """For layers that look `reach` tokens back, and in which `sharing` heads have each key."""
+    nodes, upload = this_round.nodes, this_round.upload
+    size = min(len(nodes), _MOST_QUERIES, max(_FEWEST_QUERIES, 1 << this_round.longest.bit_length()))
+    blocks = np.pad(nodes, (0, -len(nodes) % size), mode="edge").reshape(-1, size)
+    query_nodes = upload(np.where(this_round.frozen[blocks], this_round.twin[blocks], blocks))
+    budget = _CPU_SCORES if this_round.tree.device.type == "cpu" else _GPU_SCORES
+    planned_together = max(1, _PAIRS_PLANNED // (size * reach))
+    for first in range(0, len(blocks), planned_together):
+        some = slice(first, first + planned_together)
+        columns = _columns(this_round, blocks[some], reach)
+        run_together = max(1, budget // (heads * columns.seen[0].size))
+        for offset in range(0, len(columns.seen), run_together):
+            group = slice(offset, offset + run_together)
+            width = columns.widths[group].max()
+            seen = upload(columns.seen[group, None, :, :width])
+            yield Blocks(
+                first_row=(first + offset) * size,
+                query_nodes=query_nodes[some][group],
+                key_nodes=upload(columns.keys[group, :width]),
+                value_nodes=upload(columns.values[group, :width]),
+                mask=torch.where(seen, 0.0, -torch.inf).to(dtype).repeat_interleave(sharing, 2),
+            )
+
+
+def _columns(this_round: Round, blocks: Nodes, reach: int) -> _Columns:
+    """A query sees its ancestors' values; with their own keys, or if it is frozen with their twins'."""
+    twin, frozen = this_round.twin, this_round.frozen
+    ancestors = this_round.ancestors(blocks, reach)
+    block, query, distance = np.nonzero(ancestors != ROOT)
+    ancestor = ancestors[block, query, distance]
+    twins_key = frozen[blocks][block, query] & (twin[ancestor] != ancestor)
+
+    # A column is a distinct triple of these. Numbering them in order puts each block's together.
+    triples = len(blocks), len(twin), 2
+    numbers = np.ravel_multi_index((block, ancestor, twins_key), triples)
+    distinct, column_of_pair = np.unique(numbers, return_inverse=True)
+    owner, node, uses_twin = np.unravel_index(distinct, triples)
+    widths = np.bincount(owner)
+    place_in_block = np.arange(len(distinct)) - (widths.cumsum() - widths)[owner]
+
+    widths += -widths % _ALIGNMENT
+    keys, values = np.zeros((2, len(blocks), widths.max()), dtype=np.int64)
+    keys[owner, place_in_block] = np.where(uses_twin, twin[node], node)
+    values[owner, place_in_block] = node
+    seen = np.zeros((*blocks.shape, widths.max()), dtype=bool)
+    seen[block, query, place_in_block[column_of_pair]] = True
+    return _Columns(keys, values, seen, widths)
