@@ -5,6 +5,7 @@ import math
 import weakref
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -85,6 +86,30 @@ def test_the_grouping_of_attention_changes_nothing(engine, monkeypatch, setup, s
     monkeypatch.setattr(blocks, "_PAIRS_PLANNED", 1000)
     monkeypatch.setattr(blocks, "_CPU_SCORES", scores)
     assert max(map(gap, expected, engine(setup).measure(batch))) < 1e-4
+
+
+@pytest.mark.parametrize("position", [-1, -2, 2])
+def test_blocks_that_share_a_frozen_pattern_keep_their_own_values(engine, monkeypatch, position):
+    """Edits start at two layers, so that some layers run only a part of the blocks."""
+    batch = [
+        Request(prompt=prompt, edits=[Edit(features=[(layer, 3)], value=value, position=position)])
+        for prompt in ("one ab", "two ab")
+        for layer in (0, 2)
+        for value in range(24)
+    ]
+    shared, distinct = [], blocks._distinct
+
+    def counted(*parts):
+        found = distinct(*parts)
+        shared.append(len(found[1]) - len(found[0]))
+        return found
+
+    monkeypatch.setattr(blocks, "_MOST_QUERIES", 4)
+    monkeypatch.setattr(blocks, "_distinct", counted)
+    together = engine("gemma2").measure(batch)
+    assert sum(shared) > 8
+    monkeypatch.setattr(blocks, "_distinct", lambda queries, *_: (np.arange(len(queries)),) * 2)
+    assert max(map(gap, together, engine("gemma2").measure(batch))) < 1e-4
 
 
 @pytest.mark.parametrize("setup", ["gemma2", "llama"])

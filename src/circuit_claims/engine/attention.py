@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from circuit_claims.engine.blocks import Blocks, in_blocks
+from circuit_claims.engine.blocks import Blocks, Heads, in_blocks
 from circuit_claims.engine.tree import ROOT, Round
 
 ATTENTION = "circuit_claims_tree"
@@ -55,18 +55,21 @@ class TreeAttention:
         kv_heads, sharing = key.shape[1], heads // key.shape[1]
         reach = min(settings.window or self._round.longest, self._round.longest)
         if reach not in self._plans:
-            self._plans[reach] = list(in_blocks(self._round, reach, heads, sharing, query.dtype))
+            shape, is_fused = Heads(heads, kv_heads, reach), not settings.cap
+            self._plans[reach] = list(in_blocks(self._round, shape, query.dtype, share_patterns=not is_fused))
         outputs = []
         for group in self._plans[reach]:
             if (remaining := live - group.first_row) <= 0:
                 break
             blocks = slice(ceil(remaining / group.query_nodes.shape[1]))
+            patterns = slice(group.patterns_so_far[blocks][-1])
             # The last block may hold rows that start later. Any query stands in for theirs, and is dropped.
             mixed = _mix(
-                _by_key_head(queries, query_rows[group.query_nodes[blocks, :remaining]], kv_heads),
-                _by_key_head(keys, table_rows[group.key_nodes[blocks]], kv_heads),
+                _by_key_head(queries, query_rows[group.query_nodes[patterns, :remaining]], kv_heads),
+                _by_key_head(keys, table_rows[group.key_nodes[patterns]], kv_heads),
                 _by_key_head(values, table_rows[group.value_nodes[blocks]], kv_heads),
-                group.mask[blocks, :, : remaining * sharing],
+                group.mask[patterns, :, : remaining * sharing],
+                None if group.pattern_of_block is None else group.pattern_of_block[blocks],
                 settings,
             )
             by_row = mixed.unflatten(2, (-1, sharing)).transpose(1, 2)
@@ -106,19 +109,26 @@ def _by_key_head(
     return gathered.view(len(rows), kv_heads, -1, table.shape[2])
 
 
-def _mix(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings) -> Tensor:
+def _mix(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    pattern_of_block: Tensor | None,
+    settings: Settings,
+) -> Tensor:
     if not settings.cap:
         return nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=settings.scaling)
     scores = soft_cap((query @ key.mT).mul_(settings.scaling), settings.cap)  # which no fused kernel does
-    return scores.add_(mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    patterns = scores.add_(mask).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return (patterns if pattern_of_block is None else patterns.index_select(0, pattern_of_block)) @ value
 
 
 def soft_cap(scores: Tensor, cap: float) -> Tensor:
     """Overwrites `scores`."""
     squashed = scores.div_(cap).tanh_()
-    return (
-        squashed * cap if squashed.requires_grad else squashed.mul_(cap)
-    )  # tanh's gradient needs its output
+    # tanh's gradient needs its output.
+    return squashed * cap if squashed.requires_grad else squashed.mul_(cap)
 
 
 def _gpt2_scaling(module: Any) -> float:

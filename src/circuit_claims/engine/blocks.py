@@ -4,7 +4,7 @@ A block gathers all that any of its queries may see, and a mask tells them apart
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,41 +34,69 @@ class _Columns(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Consecutive blocks that go through one call."""
+    """Consecutive blocks that go through one call.
+
+    Blocks with the same queries, keys and mask have the same pattern, as do a prompt's edits under frozen attention.
+    """
 
     first_row: int
-    query_nodes: Int[Tensor, "block query"]
-    key_nodes: Int[Tensor, "block column"]
     value_nodes: Int[Tensor, "block column"]
-    mask: Float[Tensor, "block 1 query column"]
+    query_nodes: Int[Tensor, "pattern query"]
+    key_nodes: Int[Tensor, "pattern column"]
+    mask: Float[Tensor, "pattern 1 query column"]
     """With each query listed once for each of the heads that share a key."""
+    pattern_of_block: Int[Tensor, " block"] | None
+    """None if each has its own."""
+    patterns_so_far: Nodes
+    """How many of the patterns are those of the blocks up to each one."""
 
 
-def in_blocks(
-    this_round: Round, reach: int, heads: int, sharing: int, dtype: torch.dtype
-) -> Iterator[Blocks]:
-    """For layers that look `reach` tokens back, and in which `sharing` heads have each key."""
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    reach: int
+    """How many tokens each sees, its own included."""
+
+
+def in_blocks(this_round: Round, heads: Heads, dtype: torch.dtype, share_patterns: bool) -> Iterator[Blocks]:
     nodes, upload = this_round.nodes, this_round.upload
     size = min(len(nodes), _MOST_QUERIES, max(_FEWEST_QUERIES, 1 << this_round.longest.bit_length()))
     blocks = np.pad(nodes, (0, -len(nodes) % size), mode="edge").reshape(-1, size)
-    query_nodes = upload(np.where(this_round.frozen[blocks], this_round.twin[blocks], blocks))
+    query_nodes = np.where(this_round.frozen[blocks], this_round.twin[blocks], blocks)
     budget = _CPU_SCORES if this_round.tree.device.type == "cpu" else _GPU_SCORES
-    planned_together = max(1, _PAIRS_PLANNED // (size * reach))
+    planned_together = max(1, _PAIRS_PLANNED // (size * heads.reach))
     for first in range(0, len(blocks), planned_together):
         some = slice(first, first + planned_together)
-        columns = _columns(this_round, blocks[some], reach)
-        run_together = max(1, budget // (heads * columns.seen[0].size))
+        columns = _columns(this_round, blocks[some], heads.reach)
+        run_together = max(1, budget // (heads.queries * columns.seen[0].size))
         for offset in range(0, len(columns.seen), run_together):
             group = slice(offset, offset + run_together)
             width = columns.widths[group].max()
-            seen = upload(columns.seen[group, None, :, :width])
+            queries, keys, seen = (
+                query_nodes[some][group],
+                columns.keys[group, :width],
+                columns.seen[group, :, :width],
+            )
+            distinct = pattern = np.arange(len(queries))
+            if share_patterns:
+                distinct, pattern = _distinct(queries, keys, np.packbits(seen, axis=-1))
+            mask = torch.where(upload(seen[distinct, None]), 0.0, -torch.inf).to(dtype)
             yield Blocks(
                 first_row=(first + offset) * size,
-                query_nodes=query_nodes[some][group],
-                key_nodes=upload(columns.keys[group, :width]),
                 value_nodes=upload(columns.values[group, :width]),
-                mask=torch.where(seen, 0.0, -torch.inf).to(dtype).repeat_interleave(sharing, 2),
+                query_nodes=upload(queries[distinct]),
+                key_nodes=upload(keys[distinct]),
+                mask=mask.repeat_interleave(heads.queries // heads.keys, 2),
+                pattern_of_block=upload(pattern) if len(distinct) < len(pattern) else None,
+                patterns_so_far=np.maximum.accumulate(pattern) + 1,
             )
+
+
+def _distinct(*parts: NDArray[Any]) -> tuple[Nodes, Nodes]:
+    """The rows that repeat no earlier row in all of these parts, and for every row which of those it equals."""
+    rows = np.concatenate([part.reshape(len(part), -1).view(np.uint8) for part in parts], axis=1)
+    _, first, of_row = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    return np.unique(first[of_row], return_inverse=True)
 
 
 def _columns(this_round: Round, blocks: Nodes, reach: int) -> _Columns:
