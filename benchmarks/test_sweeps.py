@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import circuit_claims
 from benchmarks.conftest import seconds
 from benchmarks.swaps import Swaps
+from circuit_claims.engine import blocks
 from circuit_claims.files import SUITE
 from circuit_claims.lab.drift import TOLERANCES
 from tests.kit import gemma
@@ -94,11 +95,8 @@ def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
     """Without a GPU, the narrow model is given a GPU's sizes of batch."""
     swaps = request.getfixturevalue("full_size" if CUDA else "narrow")
     if not CUDA:
-        from circuit_claims.engine import batch, blocks
-
         monkeypatch.setattr(swaps.engine, "batch_tokens", H100_TOKENS)
         monkeypatch.setattr(blocks, "_CPU_SCORES", blocks._GPU_SCORES)
-        monkeypatch.setattr(batch, "_CPU_LOGIT_ROWS", batch._GPU_LOGIT_ROWS)
     benchmark.pedantic(lambda: swaps.sweep(swaps.scales(12)))
     with Operators() as counted:
         swaps.sweep(swaps.scales(20_004))

@@ -21,6 +21,8 @@ from tests.kit import tiny
 from tests.kit.plain import likeliest, plain
 from tests.kit.requests import EVERY_FEATURE, gap, requests
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 @pytest.fixture(scope="module")
 def engine(tiny_subject):
@@ -251,6 +253,19 @@ def test_the_quick_top_k_is_top_k():
     assert torch.equal(logits.best(scores, 5), scores.topk(5).indices)
     tied = scores.round().clamp(max=2)
     assert torch.equal(logits.best(tied, 3)[:, 0], tied.argmax(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("spread", [0.5, 4, 12])
+def test_log_probabilities_lose_less_than_one_rounding_to_the_dtype(dtype, spread):
+    scores = (torch.randn(40, 5000, generator=torch.manual_seed(0), device="cpu") * spread - 20).to(dtype)
+    wanted = torch.tensor([[0, 4999]], device="cpu").expand(40, -1)
+    exact, found = scores.double().log_softmax(1), logits.summary(scores.to(DEVICE), 3, wanted.to(DEVICE))
+    errors = torch.cat([found.top, found.wanted], 1).cpu() - exact.gather(
+        1, torch.cat([found.ids.cpu(), wanted], 1)
+    )
+    assert (errors.abs() <= torch.finfo(dtype).eps * (1 - exact.amax(1, keepdim=True).exp()) + 2e-5).all()
+    assert (errors - errors[:, :1]).abs().max() < 2e-5
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,12 @@ from circuit_claims.engine.tree import Nodes, Round, upload
 from circuit_claims.engine.values import Effects
 from circuit_claims.spec.request import Request
 
-_CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 160, 2048
-"""Enough for an efficient product, and few enough that the allocator reuses the memory."""
+_MOST_LOGIT_ROWS, _FEWEST_ON_A_CPU = 2048, 160
+"""Read at a time. The fewest still make an efficient product."""
+_CPU_LOGITS = 1 << 22
+"""Few enough that the allocator reuses the memory."""
 _GPU_BYTES_A_LOGIT = 150
-"""Reading a logit takes ten bytes, so logits get a fifteenth of a GPU's memory."""
+"""A logit takes at most four bytes, so logits get a small share of a GPU's memory."""
 
 
 class Watched(NamedTuple):
@@ -110,9 +112,9 @@ class Batch:
     def logit_rows(self) -> int:
         device, vocabulary = self.plan.tree.device, int(self.network.config.vocab_size)
         if device.type != "cuda":
-            return _CPU_LOGIT_ROWS
+            return min(_MOST_LOGIT_ROWS, max(_FEWEST_ON_A_CPU, _CPU_LOGITS // vocabulary))
         room: int = torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_A_LOGIT // vocabulary
-        return min(_GPU_LOGIT_ROWS, max(1, room))
+        return min(_MOST_LOGIT_ROWS, max(1, room))
 
     def summary(
         self, nodes: Nodes, k: int, wanted: Nodes, edited: Mapping[Group, Table] | None = None

@@ -6,10 +6,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-_CACHED = 1 << 20
-"""As many logits as stay in a CPU's cache."""
-_STRETCH = 128
-
 
 class Summary(NamedTuple):
     """In log-probabilities. Of tokens that tie for the first place, the lowest comes first, as in generation."""
@@ -20,23 +16,27 @@ class Summary(NamedTuple):
 
 
 def summary(logits: Float[Tensor, "row vocab"], k: int, wanted: Int[Tensor, "row token"]) -> Summary:
+    """Overwrites `logits`, and copies no row to float32. Differences within a row are exact."""
     k = min(k, logits.shape[1])
     ids = best(logits, k)
-    n = max(1, _CACHED // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
-    parts = zip(logits.split(n), torch.cat([ids, wanted], 1).split(n), strict=True)
-    logprobs = torch.cat([some.log_softmax(-1, dtype=torch.float32).gather(1, read) for some, read in parts])
+    read = logits.gather(1, torch.cat([ids, wanted], 1))
+    leader = read[:, :1]
+    # The other terms are rounded to the model's dtype. The leader's, which is 1, and the sum are not.
+    total = logits.sub_(leader).exp_().sum(1, keepdim=True, dtype=torch.float32)
+    logprobs = read.float() - leader.float() - total.log()
     return Summary(logprobs[:, :k], ids, logprobs[:, k:])
 
 
 def best(logits: Float[Tensor, "row vocab"], k: int) -> Int[Tensor, "row k"]:
     """As topk, in one quick pass: the k best entries lie in the k stretches with the best maxima."""
-    whole, device = logits.shape[1] // _STRETCH, logits.device
+    length = 1 << (logits.shape[1].bit_length() // 2)  # about as long as there are stretches
+    whole, device = logits.shape[1] // length, logits.device
     if whole <= k:
         return _lowest_first(logits, k)
-    maxima = logits[:, : whole * _STRETCH].unflatten(1, (whole, _STRETCH)).amax(-1)
+    maxima = logits[:, : whole * length].unflatten(1, (whole, length)).amax(-1)
     stretches = _lowest_first(maxima, k).sort().values
-    candidates = (stretches[..., None] * _STRETCH + torch.arange(_STRETCH, device=device)).flatten(1)
-    remainder = torch.arange(whole * _STRETCH, logits.shape[1], device=device).expand(len(logits), -1)
+    candidates = (stretches[..., None] * length + torch.arange(length, device=device)).flatten(1)
+    remainder = torch.arange(whole * length, logits.shape[1], device=device).expand(len(logits), -1)
     candidates = torch.cat([candidates, remainder], 1)
     return candidates.gather(1, _lowest_first(logits.gather(1, candidates), k))
 

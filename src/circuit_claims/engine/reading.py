@@ -50,7 +50,9 @@ class Step(NamedTuple):
 
 def summarise(logits: Float[Tensor, "query vocab"], queries: Sequence[Query], top: int) -> list[Step]:
     wanted = [query.wanted for query in queries]
-    return steps(summary(logits, max(top, 2), torch.from_numpy(padded(wanted)).to(logits.device)), wanted)
+    return steps(
+        summary(logits.clone(), max(top, 2), torch.from_numpy(padded(wanted)).to(logits.device)), wanted
+    )
 
 
 def padded(lists: Sequence[Tokens]) -> NDArray[np.int64]:
