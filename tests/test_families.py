@@ -45,6 +45,17 @@ def test_answers_and_neuron_edits_equal_plain_transformers(neurons, family):
     assert_equal_with_and_without_edits(neurons(family), long, "né e", 1e-4)
 
 
+@every_family
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_fused_norms_round_as_the_models_own(neurons, family, dtype):
+    engine = FastEngine(neurons(family).subject.model_copy(update={"dtype": dtype}), "cpu")
+    theirs = engine.checkpoint.load(engine.device, engine.dtype, "eager")
+    x = (torch.randn(50, tiny.WIDTH, generator=torch.manual_seed(0), device="cpu") * 300).to(engine.dtype)
+    name = f"{engine.checkpoint.architecture.decoder}.{engine.checkpoint.architecture.final_norm}"
+    assert (engine.network.final_norm(x) == theirs.get_submodule(name)(x)).float().mean() > 0.99
+    assert not [part for part in engine.network.decoder.modules() if "RMSNorm" in type(part).__name__]
+
+
 def plain_site(model, layer, hook):
     """The module, and whether the hook is its input."""
     block, attention_out, mlp_out = modules(model, layer)

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from circuit_claims.engine.attention import Look, TreeAttention, soft_cap
+from circuit_claims.engine.norms import fuse_norms
 from circuit_claims.engine.onednn import use_onednn
 from circuit_claims.engine.tree import Round
 from circuit_claims.errors import ClaimsError
@@ -54,6 +55,8 @@ class Network:
         self.decoder = cast(PreTrainedModel, model.get_submodule(architecture.decoder))
         self.config = self.decoder.config
         self.blocks = list(self.decoder.get_submodule(architecture.blocks).children())
+        if hasattr(self.config, "rms_norm_eps"):
+            fuse_norms(self.decoder, self.config.rms_norm_eps, architecture.gain_less_one)
         self.final_norm = self.decoder.get_submodule(architecture.final_norm)
         use_onednn(model)
 
@@ -92,9 +95,7 @@ class Network:
         norm = self.blocks[layer].get_submodule(self.architecture.before_mlp)
         if isinstance(norm, nn.LayerNorm):
             return nn.functional.layer_norm(resid, norm.normalized_shape, eps=norm.eps)
-        exact = resid.float()
-        mean_square = exact.pow(2).mean(-1, keepdim=True)
-        return (exact * torch.rsqrt(mean_square + self.config.rms_norm_eps)).to(resid.dtype)
+        return nn.functional.rms_norm(resid, [resid.shape[-1]], eps=self.config.rms_norm_eps)
 
     def attention_output(self, layer: int, z: Float[Tensor, "row d_heads"]) -> Float[Tensor, "row d_model"]:
         """What these heads' outputs add to the stream. It calls `forward`, so that no tap sees them."""

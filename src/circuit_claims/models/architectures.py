@@ -48,6 +48,9 @@ class Architecture:
     mlp_width: str = "intermediate_size"
     parallel_if: str | None = None
     """The setting under which attention and the MLP read the same stream."""
+    # Of the weights:
+    gain_less_one: bool = False
+    """Whether an RMS norm multiplies by one plus its weight."""
     learned_positions: bool = False
     """Whether positions are looked up in a table, so that there is none beyond its end."""
 
@@ -77,6 +80,7 @@ _GEMMA = Architecture(
     after_attention="post_attention_layernorm",
     before_mlp="pre_feedforward_layernorm",
     after_mlp="post_feedforward_layernorm",
+    gain_less_one=True,
 )
 ARCHITECTURES = {
     "gemma2": _GEMMA,
