@@ -5,7 +5,7 @@ from functools import cache, partial
 import pytest
 import torch
 
-from circuit_claims import ClaimsError, Edit, Request
+from circuit_claims import ClaimsError, Edit, Patch, Request
 from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.network import Site
@@ -131,14 +131,30 @@ def test_the_sites_that_are_only_read(neurons, family):
         engine.network.run(Round(tree), {Site(1, "ln2.hook_normalized"): lambda resid: resid})
 
 
-def test_a_round_whose_clean_twins_are_all_computed(neurons):
-    engine = neurons("llama")
-    request = Request(prompt=PROMPT, edits=[Edit(features=[(2, 1)], value=9)])
+@every_family
+@pytest.mark.parametrize(
+    "edit",
+    [
+        Edit(features=[(2, 1)], value=9),
+        Edit(features=[(1, 1), (3, 2)], scale=-3, lasting=True),
+        Patch(heads=[(2, 1)], scale=0, lasting=True),
+        Patch(mlp=[1], scale=0, lasting=True),
+        Patch(resid=[3], scale=2, lasting=True),
+    ],
+)
+def test_a_round_whose_clean_twins_are_all_computed(neurons, family, edit):
+    """It has no rows in the first layers."""
+    engine = neurons(family)
+    request = Request(prompt=PROMPT, edits=[edit])
     batch = Batch(engine, engine.network, engine.resolve([Request(prompt=PROMPT), request]))
     batch.ask([Query(0, (7,), ())], top=1)
-    [expected] = Batch(engine, engine.network, engine.resolve([request])).ask([Query(0, (7,), ())], top=5)
-    [step] = batch.ask([Query(1, (7,), ())], top=5)
-    assert (step.ids, step.top) == (expected.ids, pytest.approx(expected.top, abs=1e-4))
+    alone = Batch(engine, engine.network, engine.resolve([request]))
+    for tokens in ((7,), (7, 8)):  # the second needs the first layers again
+        [expected], [step] = (
+            alone.ask([Query(0, tokens, ())], top=5),
+            batch.ask([Query(1, tokens, ())], top=5),
+        )
+        assert (step.ids, step.top) == (expected.ids, pytest.approx(expected.top, abs=1e-4))
 
 
 @every_family

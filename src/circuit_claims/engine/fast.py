@@ -66,7 +66,7 @@ class FastEngine(Engine):
         config, budget, most = self.checkpoint.config, _CPU_BYTES, _CPU_TOKENS
         if self.device.type == "cuda":
             budget, most = torch.cuda.get_device_properties(self.device).total_memory // 6, _GPU_TOKENS
-        d_head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        d_head = self.checkpoint.architecture.d_head(config)
         kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         keys_and_values = 2 * config.num_hidden_layers * kv_heads * d_head
         one_layers_work = 4 * self.checkpoint.architecture.d_mlp(config) + 16 * config.hidden_size

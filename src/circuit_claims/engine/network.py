@@ -1,8 +1,8 @@
 """Runs a round of the tree through a transformers model's own `forward`, with taps at named sites."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -73,6 +73,8 @@ class Network:
         with ExitStack() as hooks, sdpa_kernel(_KERNELS), suppress(_Finished):
             for handle in forward.attach():
                 hooks.enter_context(handle)
+            for block in self.blocks[: this_round.first_layer]:
+                hooks.enter_context(self._without_tokens(block))
             self.decoder(
                 inputs_embeds=self.decoder.get_input_embeddings()(this_round.tokens[None]),
                 position_ids=this_round.positions[None],
@@ -82,6 +84,22 @@ class Network:
                 output_hidden_states=False,
             )
         return forward.result
+
+    @contextmanager
+    def _without_tokens(self, block: nn.Module) -> Iterator[None]:
+        """Lets a block run on no rows, at no cost but with all its taps. Only its attention could not."""
+        name = self.architecture.attention_out
+        attention, projection = block.get_submodule(name.rpartition(".")[0]), block.get_submodule(name)
+        width = self.config.num_attention_heads * self.architecture.d_head(self.config)
+
+        def forward(hidden_states: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
+            return projection(hidden_states.new_empty(1, 0, width)), None
+
+        attention.forward = forward
+        try:
+            yield
+        finally:
+            del attention.forward
 
     def _check_length(self, this_round: Round) -> None:
         limit = self.config.max_position_embeddings

@@ -141,8 +141,6 @@ class Round:
 
     def __init__(self, tree: Tree) -> None:
         self.tree, self.first = tree, len(tree.computed)
-        if np.array(tree.start[self.first :]).all():  # a block cannot run on no tokens at all
-            tree.edited(twin=0, parent=ROOT, start=0, frozen=False)
         self.parent, self.position = np.array(tree.parent), np.array(tree.position)
         self.twin, self._start = np.array(tree.twin), np.array(tree.start)
         self.frozen = np.array(tree.frozen).astype(bool)
@@ -152,6 +150,8 @@ class Round:
         """The length of the longest sequence that ends in this round."""
         self._rows = np.argsort(order)
         self._row_starts = self._start[self.nodes]
+        self.first_layer = int(self._row_starts[0])
+        """The first that any of the rows runs."""
         self.starts = set(np.flatnonzero(np.bincount(self._start)).tolist())
         """The layers at which nodes start, in this round or any other."""
         tree.computed = np.concatenate([tree.computed, self.nodes])

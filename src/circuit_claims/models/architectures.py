@@ -71,6 +71,9 @@ class Architecture:
     def d_mlp(self, config: PretrainedConfig) -> int:
         return int(getattr(config, self.mlp_width) or 4 * config.hidden_size)  # GPT-2 leaves it unset
 
+    def d_head(self, config: PretrainedConfig) -> int:
+        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
     def is_parallel(self, config: PretrainedConfig) -> bool:
         return bool(self.parallel_if and getattr(config, self.parallel_if))
 
