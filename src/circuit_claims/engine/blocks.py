@@ -12,14 +12,14 @@ from jaxtyping import Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
-from circuit_claims.engine.tree import ROOT, Nodes, Round
+from circuit_claims.engine.tree import ROOT, Nodes, Round, ragged
 
 _FEWEST_QUERIES, _MOST_QUERIES = 16, 128
 """In a block. Its queries mostly have keys of their own, so it is about as long as what they share: a prompt."""
 _ALIGNMENT = 8
 """CUDA's fused kernel would copy, at every layer, a mask whose width is no multiple of this."""
 _PAIRS_PLANNED = 1 << 20
-"""How many pairs of a query and its ancestor are listed at a time."""
+"""How many pairs of a query and its ancestor are planned at a time."""
 _CPU_SCORES, _GPU_SCORES = 1 << 20, 1 << 26
 """How many attention scores one call computes: what stays in a CPU's cache; a full batch's on a GPU."""
 
@@ -100,25 +100,49 @@ def _distinct(*parts: NDArray[Any]) -> tuple[Nodes, Nodes]:
 
 
 def _columns(this_round: Round, blocks: Nodes, reach: int) -> _Columns:
-    """A query sees its ancestors' values; with their own keys, or if it is frozen with their twins'."""
-    twin, frozen = this_round.twin, this_round.frozen
-    ancestors = this_round.ancestors(blocks, reach)
-    block, query, distance = np.nonzero(ancestors != ROOT)
-    ancestor = ancestors[block, query, distance]
-    twins_key = frozen[blocks][block, query] & (twin[ancestor] != ancestor)
+    """A query sees its ancestors' values; with their own keys, or if it is frozen with their twins'.
 
-    # A column is a distinct triple of these. Numbering them in order puts each block's together.
-    triples = len(blocks), len(twin), 2
-    numbers = np.ravel_multi_index((block, ancestor, twins_key), triples)
-    distinct, column_of_pair = np.unique(numbers, return_inverse=True)
-    owner, node, uses_twin = np.unravel_index(distinct, triples)
-    widths = np.bincount(owner)
-    place_in_block = np.arange(len(distinct)) - (widths.cumsum() - widths)[owner]
+    A block's first columns are its own rows, which form *chains*: each row the child of the one before. The others are
+    the chains' ancestors. Those are listed once for each distinct parent of a chain, and not for each query.
+    """
+    twin, (count, size) = this_round.twin, blocks.shape
+    parents, frozen = this_round.parent[blocks], this_round.frozen[blocks]
+    begins = np.ones(blocks.shape, bool)
+    begins[:, 1:] = (parents[:, 1:] != blocks[:, :-1]) | (frozen[:, 1:] != frozen[:, :-1])
+    chain = begins.cumsum().reshape(blocks.shape) - 1
+    stems, stem_of_chain = _triples(np.nonzero(begins)[0], parents[begins], frozen[begins])
 
-    widths += -widths % _ALIGNMENT
-    keys, values = np.zeros((2, len(blocks), widths.max()), dtype=np.int64)
-    keys[owner, place_in_block] = np.where(uses_twin, twin[node], node)
-    values[owner, place_in_block] = node
-    seen = np.zeros((*blocks.shape, widths.max()), dtype=bool)
-    seen[block, query, place_in_block[column_of_pair]] = True
-    return _Columns(keys, values, seen, widths)
+    ancestors = this_round.ancestors(stems.node, reach)
+    stem, distance = np.nonzero(ancestors != ROOT)
+    ancestor = ancestors[stem, distance]
+    earlier, column = _triples(stems.block[stem], ancestor, stems.frozen[stem] & (twin[ancestor] != ancestor))
+    counts = np.bincount(earlier.block, minlength=count)
+    place = size + ragged(counts)[1]
+    widths = size + counts + -(size + counts) % _ALIGNMENT
+
+    values, uses_twin = np.zeros((2, count, widths.max()), np.int64)
+    values[:, :size], values[earlier.block, place] = blocks, earlier.node
+    uses_twin[:, :size], uses_twin[earlier.block, place] = frozen, earlier.frozen
+    seen_from_stem = np.zeros((len(stems.node), widths.max()), bool)
+    seen_from_stem[stem, place[column]] = True
+    seen = seen_from_stem[stem_of_chain[chain]]
+    seen[..., :size] = (chain[..., None] == chain[:, None]) & np.tri(size, dtype=bool)
+    if reach < this_round.longest:
+        seen &= this_round.position[blocks][..., None] - reach < this_round.position[values][:, None]
+    return _Columns(np.where(uses_twin, twin[values], values), values, seen, widths)
+
+
+class _Triples(NamedTuple):
+    block: Nodes
+    node: Nodes
+    frozen: NDArray[np.bool_]
+
+
+def _triples(block: Nodes, node: Nodes, frozen: NDArray[np.bool_]) -> tuple[_Triples, Nodes]:
+    """The distinct ones, with each block's together, and which of them each is."""
+    shape = block.max(initial=0) + 1, node.max(initial=0) - ROOT + 1, 2
+    distinct, places = np.unique(
+        np.ravel_multi_index((block, node - ROOT, frozen), shape), return_inverse=True
+    )
+    blocks, nodes, flags = np.unravel_index(distinct, shape)
+    return _Triples(blocks, nodes + ROOT, flags.astype(bool)), places
