@@ -51,3 +51,14 @@ def test_each_query_sees_its_ancestors_once_and_nothing_else(sequences, runs, wi
         assert_sees_its_ancestors(Round(tree), window)
         tree.children(tree.children(np.array(ends), np.full(len(ends), 7)), np.arange(len(ends)) % 2)
         assert_sees_its_ancestors(Round(tree), window)
+
+
+def test_the_tokens_of_each_answer_are_neighbours():
+    """So that a block gathers the keys of few answers."""
+    tree = Tree(torch.device("cpu"))
+    prompt = tree.path((1, 2))
+    steps = [np.array([tree.edited(prompt[1], prompt[0], 1, frozen=True) for _ in range(5)])]
+    Round(tree)
+    for token in (3, 4, 5):
+        steps.append(tree.children(steps[-1], np.full(5, token)))
+    assert Round(tree).nodes[3:].tolist() == np.stack(steps[1:], 1).ravel().tolist()

@@ -144,10 +144,10 @@ class Round:
         self.parent, self.position = np.array(tree.parent), np.array(tree.position)
         self.twin, self._start = np.array(tree.twin), np.array(tree.start)
         self.frozen = np.array(tree.frozen).astype(bool)
-        order = np.argsort(self._start[self.first :], kind="stable")
-        self.nodes: Nodes = order + self.first
         self.longest = int(self.position[self.first :].max()) + 1
         """The length of the longest sequence that ends in this round."""
+        order = np.lexsort((self._heads(), self._start[self.first :]))
+        self.nodes: Nodes = order + self.first
         self._rows = np.argsort(order)
         self._row_starts = self._start[self.nodes]
         self.first_layer = int(self._row_starts[0])
@@ -158,6 +158,14 @@ class Round:
         self.tokens = self.upload(np.array(tree.token)[self.nodes])
         self.positions = self.upload(self.position[self.nodes])
         self._table_rows: dict[int, Tensor] = {}
+
+    def _heads(self) -> Nodes:
+        """Each new node's earliest ancestor among the new. In their order, an answer's tokens are neighbours."""
+        parents = self.parent[self.first :] - self.first
+        heads: Nodes = np.where(parents < 0, np.arange(len(parents)), parents)
+        for _ in range(self.longest.bit_length()):
+            heads = heads[heads]  # twice as far
+        return heads
 
     def upload(self, numbers: NDArray[Any]) -> Tensor:
         return upload(numbers, self.tree.device)
