@@ -1,6 +1,6 @@
 """Attention over the tree, which the model's own blocks call through transformers' `AttentionInterface`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -30,12 +30,25 @@ Look = Callable[[Float[Tensor, "row head d_head"], Float[Tensor, "row kv_head d_
 """Sees a layer's queries and keys, as they are about to be multiplied."""
 
 
+class _Call(NamedTuple):
+    """Some blocks, as far as their rows have started. The first three are places in a table's rows and key heads."""
+
+    queries: Int[Tensor, "pattern kv_head query"]
+    keys: Int[Tensor, "pattern kv_head column"]
+    values: Int[Tensor, "block kv_head column"]
+    mask: Float[Tensor, "pattern 1 query column"]
+    pattern_of_block: Int[Tensor, " block"] | None
+    rows: int
+
+
 class TreeAttention:
     """One round's attention, planned once for all the layers that look equally far back."""
 
     def __init__(self, this_round: Round, looks: Mapping[int, Look]) -> None:
         self._round, self._looks = this_round, looks
-        self._plans: dict[int, list[Blocks]] = {}
+        self._plans: dict[Heads, list[Blocks]] = {}
+        self._calls: dict[Heads, list[_Call]] = {}
+        """They hold until a layer at which further nodes start."""
 
     def attend(
         self,
@@ -45,36 +58,47 @@ class TreeAttention:
         value: Float[Tensor, "row kv_head d_head"],
         settings: Settings,
     ) -> Float[Tensor, "row head d_head"]:
-        tree, table_rows = self._round.tree, self._round.table_rows(layer)
+        this_round, tree = self._round, self._round.tree
         keys, values = tree.keep(layer, "keys", key), tree.keep(layer, "values", value)
         if layer in self._looks:
             self._looks[layer](query, keys, settings)
-        live, heads, _ = query.shape
         queries = tree.keep(layer, "queries", query) if tree.keeps_queries else query
-        query_rows = (table_rows - (len(keys) - len(queries))).clamp_(min=0)
-        kv_heads, sharing = key.shape[1], heads // key.shape[1]
-        reach = min(settings.window or self._round.longest, self._round.longest)
-        if reach not in self._plans:
-            shape, is_fused = Heads(heads, kv_heads, reach), not settings.cap
-            self._plans[reach] = list(in_blocks(self._round, shape, query.dtype, share_patterns=not is_fused))
+        reach = min(settings.window or this_round.longest, this_round.longest)
+        heads = Heads(query.shape[1], key.shape[1], reach)
+        if heads not in self._plans:
+            is_fused = not settings.cap
+            self._plans[heads] = list(in_blocks(this_round, heads, query.dtype, share_patterns=not is_fused))
+        if layer in this_round.starts:
+            self._calls.clear()
+        if heads not in self._calls:
+            self._calls[heads] = list(self._calls_at(layer, heads, len(keys) - len(queries)))
         outputs = []
-        for group in self._plans[reach]:
-            if (remaining := live - group.first_row) <= 0:
-                break
+        for call in self._calls[heads]:
+            gathered = _gather(queries, call.queries), _gather(keys, call.keys), _gather(values, call.values)
+            mixed = _mix(*gathered, call, settings)
+            by_row = mixed.unflatten(2, (-1, heads.sharing)).transpose(1, 2)
+            outputs.append(by_row.reshape(-1, *query.shape[1:])[: call.rows])
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _calls_at(self, layer: int, heads: Heads, earlier_rows: int) -> Iterator[_Call]:
+        """The table of queries lacks the first `earlier_rows` of that of keys."""
+        rows = self._round.table_rows(layer)
+        # The last block may hold rows that start later. Any query stands in for theirs, and is dropped.
+        query_rows = (rows - earlier_rows).clamp_(min=0)
+        key_heads = torch.arange(heads.keys, device=rows.device)[:, None]
+        for group in self._plans[heads]:
+            if (remaining := self._round.live(layer) - group.first_row) <= 0:
+                return
             blocks = slice(ceil(remaining / group.query_nodes.shape[1]))
             patterns = slice(group.patterns_so_far[blocks][-1])
-            # The last block may hold rows that start later. Any query stands in for theirs, and is dropped.
-            mixed = _mix(
-                _by_key_head(queries, query_rows[group.query_nodes[patterns, :remaining]], kv_heads),
-                _by_key_head(keys, table_rows[group.key_nodes[patterns]], kv_heads),
-                _by_key_head(values, table_rows[group.value_nodes[blocks]], kv_heads),
-                group.mask[patterns, :, : remaining * sharing],
-                None if group.pattern_of_block is None else group.pattern_of_block[blocks],
-                settings,
+            yield _Call(
+                queries=query_rows[group.query_nodes[patterns, None, :remaining]] * heads.keys + key_heads,
+                keys=rows[group.key_nodes[patterns, None]] * heads.keys + key_heads,
+                values=rows[group.value_nodes[blocks, None]] * heads.keys + key_heads,
+                mask=group.mask[patterns, :, : remaining * heads.sharing],
+                pattern_of_block=None if group.pattern_of_block is None else group.pattern_of_block[blocks],
+                rows=remaining,
             )
-            by_row = mixed.unflatten(2, (-1, sharing)).transpose(1, 2)
-            outputs.append(by_row.reshape(-1, *query.shape[1:])[:remaining])
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def attention_to(
@@ -100,28 +124,25 @@ def attention_to(
     return torch.cat(shares)
 
 
-def _by_key_head(
-    table: Float[Tensor, "row head d_head"], rows: Int[Tensor, "block row"], kv_heads: int
+def _gather(
+    table: Float[Tensor, "row head d_head"], places: Int[Tensor, "block kv_head row"]
 ) -> Float[Tensor, "block kv_head n d_head"]:
-    """Those rows, in one copy. Heads that share a key become further queries, so that no key is repeated."""
-    wanted = rows[:, None] * kv_heads + torch.arange(kv_heads, device=rows.device)[:, None]
-    gathered = table.reshape(len(table) * kv_heads, -1).index_select(0, wanted.flatten())
-    return gathered.view(len(rows), kv_heads, -1, table.shape[2])
+    """In one copy. Heads that share a key become further queries, so that no key is repeated."""
+    blocks, kv_heads, _ = places.shape
+    gathered = table.reshape(len(table) * kv_heads, -1).index_select(0, places.flatten())
+    return gathered.view(blocks, kv_heads, -1, table.shape[2])
 
 
-def _mix(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor,
-    pattern_of_block: Tensor | None,
-    settings: Settings,
-) -> Tensor:
+def _mix(query: Tensor, key: Tensor, value: Tensor, call: _Call, settings: Settings) -> Tensor:
     if not settings.cap:
-        return nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=settings.scaling)
+        return nn.functional.scaled_dot_product_attention(
+            query, key, value, call.mask, scale=settings.scaling
+        )
     scores = soft_cap((query @ key.mT).mul_(settings.scaling), settings.cap)  # which no fused kernel does
-    patterns = scores.add_(mask).softmax(-1, dtype=torch.float32).to(value.dtype)
-    return (patterns if pattern_of_block is None else patterns.index_select(0, pattern_of_block)) @ value
+    patterns = scores.add_(call.mask).softmax(-1, dtype=torch.float32).to(value.dtype)
+    if call.pattern_of_block is not None:
+        patterns = patterns.index_select(0, call.pattern_of_block)
+    return patterns @ value
 
 
 def soft_cap(scores: Tensor, cap: float) -> Tensor:

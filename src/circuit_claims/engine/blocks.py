@@ -57,6 +57,11 @@ class Heads(NamedTuple):
     reach: int
     """How many tokens each sees, its own included."""
 
+    @property
+    def sharing(self) -> int:
+        """How many heads have each key."""
+        return self.queries // self.keys
+
 
 def in_blocks(this_round: Round, heads: Heads, dtype: torch.dtype, share_patterns: bool) -> Iterator[Blocks]:
     nodes, upload = this_round.nodes, this_round.upload
@@ -86,7 +91,7 @@ def in_blocks(this_round: Round, heads: Heads, dtype: torch.dtype, share_pattern
                 value_nodes=upload(columns.values[group, :width]),
                 query_nodes=upload(queries[distinct]),
                 key_nodes=upload(keys[distinct]),
-                mask=mask.repeat_interleave(heads.queries // heads.keys, 2),
+                mask=mask.repeat_interleave(heads.sharing, 2),
                 pattern_of_block=upload(pattern) if len(distinct) < len(pattern) else None,
                 patterns_so_far=np.maximum.accumulate(pattern) + 1,
             )
