@@ -1,12 +1,15 @@
 """Cuts runs into batches of about so many tokens. Tokens that runs share count once."""
 
+from bisect import bisect
+from itertools import compress, count
 from math import isqrt
+from operator import ne
 
 import numpy as np
 import torch
 
 from circuit_claims.engine.runs import Kind, Runs
-from circuit_claims.engine.tree import Tree
+from circuit_claims.models.tokens import Tokens
 
 _CRAMPED = 256
 """Only running out of memory leaves a batch fewer tokens than this."""
@@ -14,6 +17,25 @@ _CELLS_A_TOKEN = 1024
 """So many edited or watched cells take about as much memory as a token."""
 _CPU_ACTIVATIONS, _GPU_ACTIVATIONS = 1 << 24, 1 << 29
 """Every feature that a batch edits is read at each of its tokens. There may be this many such readings."""
+
+
+class _Shared:
+    """Counts the tokens of sequences, as a tree would have them."""
+
+    def __init__(self) -> None:
+        self._sorted: list[Tokens] = []
+        self.tokens = self.longest = 0
+
+    def add(self, sequence: Tokens) -> None:
+        place = bisect(self._sorted, sequence)
+        neighbours = self._sorted[max(0, place - 1) : place + 1]  # no other shares a longer beginning
+        self.tokens += len(sequence) - max((_in_common(sequence, other) for other in neighbours), default=0)
+        self.longest = max(self.longest, len(sequence))
+        self._sorted.insert(place, sequence)
+
+
+def _in_common(one: Tokens, other: Tokens) -> int:
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 
 
 class Splitter:
@@ -33,7 +55,7 @@ class Splitter:
     def fill(self, start: int, budget: int) -> tuple[int, int]:
         """Where the batch that begins at `start` ends, and its size. It has at least one run."""
         own = self._own_before[start:] - self._own_before[start]
-        tree, longest, seen = Tree(torch.device("cpu")), 0, set[int]()
+        shared, seen = _Shared(), set[int]()
         # The runs before `fits` need no further clean tokens, and have room.
         fits, clean = min(len(own) - 1, budget + 1), 0
         candidates = self._runs[start : start + fits]
@@ -42,13 +64,12 @@ class Splitter:
             if run >= fits:
                 break
             for sequence in sequences - seen:
-                tree.path(self._runs.sequences[sequence])
-                longest = max(longest, len(self._runs.sequences[sequence]))
+                shared.add(self._runs.sequences[sequence])
             seen |= sequences
             # One long prompt may fill the budget alone: its edits still get a share.
-            room = budget + (longest if budget >= _CRAMPED else 0) - len(tree)
+            room = budget + (shared.longest if budget >= _CRAMPED else 0) - shared.tokens
             fits = min(fits, max(1, run, int(own.searchsorted(room, side="right")) - 1))
-            clean = len(tree) if run < fits else clean
+            clean = shared.tokens if run < fits else clean
         return start + fits, clean + int(own[fits])
 
     def _most_tokens(self, runs: Runs) -> int:
