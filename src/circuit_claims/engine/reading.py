@@ -103,7 +103,7 @@ class Question:
     """All that readings of one prompt and its answers have in common."""
 
     def __init__(self, vocabulary: Vocabulary, rules: Rules, prompt: str, answers: tuple[str, ...]) -> None:
-        self.text, self._rules, self._separator = vocabulary.continuation, rules, separator_of(prompt)
+        self.text, self._rules, self._prompt = vocabulary.continuation, rules, prompt
         self._answers = [answer.lstrip(" ") for answer in answers]
         self.spellings = {answer: vocabulary.spellings(prompt, answer) for answer in answers}
         if rules.one_token:
@@ -122,11 +122,12 @@ class Question:
         text, rules = self.text(tokens), self._rules
         if rules.one_token:
             return self._followed(text.strip(" "), tokens)
-        found = rules.recognised.cut(text, self._separator)
+        separator = separator_of(self._prompt)
+        found = rules.recognised.cut(text, separator)
         if found.settled:
             return self._followed(found.text, tokens)
         hopeful = whole or found.text in self._answers or self._may_become_an_answer(text)
-        further = self._separator.reach if self._separator and found.awaits_question else 0
+        further = separator.reach if separator and found.awaits_question else 0
         if not hopeful or len(tokens) >= rules.limit + further:
             return self._followed(text.strip(" ") + "\u2026", tokens)
         return None
