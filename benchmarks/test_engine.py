@@ -1,6 +1,7 @@
 """The engine with its model loaded. A unit is one plain transformers pass over one prompt."""
 
 import gc
+import math
 import random
 import time
 from types import SimpleNamespace
@@ -179,7 +180,7 @@ def test_one_call_of_the_python_api(bench, timed, report):
 def test_float32_products_on_a_cpu(timed, report, tokens):
     """Why `OneDnnLinear` exists, and why it calls a private operator. The shapes are SmolLM2's MLP's."""
     layers = [torch.nn.Linear(960, 2560, bias=False).requires_grad_(False) for _ in range(24)]
-    x, replaced = torch.randn(1, tokens, 960), [OneDnnLinear(layer) for layer in layers]
+    x, replaced = torch.randn(1, tokens, 960), [OneDnnLinear(layer, math.inf) for layer in layers]
     ours, products = timed(lambda: [layer(x)[0, 0].clone() for layer in replaced])
     mkl = seconds(lambda: [layer(x)[0, 0].clone() for layer in layers])
     public = seconds(lambda: [layer(x.to_mkldnn()).to_dense()[0, 0].clone() for layer in layers])
