@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from circuit_claims.engine.attention import Look, TreeAttention, soft_cap
-from circuit_claims.engine.norms import fuse_norms
+from circuit_claims.engine.fused import fuse
 from circuit_claims.engine.onednn import use_onednn
 from circuit_claims.engine.tree import Round
 from circuit_claims.errors import ClaimsError
@@ -55,8 +55,7 @@ class Network:
         self.decoder = cast(PreTrainedModel, model.get_submodule(architecture.decoder))
         self.config = self.decoder.config
         self.blocks = list(self.decoder.get_submodule(architecture.blocks).children())
-        if hasattr(self.config, "rms_norm_eps"):
-            fuse_norms(self.decoder, self.config.rms_norm_eps, architecture.gain_less_one)
+        fuse(self.decoder, architecture.gain_less_one)
         self.final_norm = self.decoder.get_submodule(architecture.final_norm)
         use_onednn(model)
 

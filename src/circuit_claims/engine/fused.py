@@ -1,7 +1,9 @@
-"""transformers computes an RMS norm in six or more passes over the stream. On a GPU, torch's own takes one."""
+"""Puts torch's own operators where transformers takes six or more passes: RMS norms, and GPT-2's GELU."""
 
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
+from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 
 class FusedNorm(nn.Module):
@@ -18,7 +20,10 @@ class FusedNorm(nn.Module):
         return rms_norm(x.float(), [x.shape[-1]], self._float32_gain, self._eps).to(x.dtype)
 
 
-def fuse_norms(decoder: nn.Module, eps: float, gain_less_one: bool) -> None:
+def fuse(decoder: PreTrainedModel, gain_less_one: bool) -> None:
     for name, module in list(decoder.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):
-            decoder.set_submodule(name, FusedNorm(module.get_parameter("weight"), eps, gain_less_one))
+            norm = FusedNorm(module.get_parameter("weight"), decoder.config.rms_norm_eps, gain_less_one)
+            decoder.set_submodule(name, norm)
+        elif isinstance(module, NewGELUActivation):
+            decoder.set_submodule(name, nn.GELU(approximate="tanh"))
