@@ -6,22 +6,57 @@ import time
 import pytest
 import tomlkit
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.processes import CLI, run
 from circuit_claims.record.reading import read_record
 from circuit_claims.spec.finding import load_study
+from circuit_claims.spec.subject import load_subject
 from circuit_claims.tools.cli import main
 from tests.kit import gemma, tiny
 from tests.kit.hub import Hub, online
 from tests.kit.renew import RECORD
 
+SELECTIONS = {
+    "the post": ["-m", "gpu and not beyond", "--subject=smollm2-360m"],
+    "no circuit or parity": [
+        "-m",
+        "gpu",
+        "--subject=smollm2-360m",
+        "-k",
+        "not test_7_circuit and not parity",
+    ],
+    "all": ["-m", "gpu", "--subject=smollm2-360m"],
+    "ioi": ["-m", "gpu", "--study=ioi", "--subject=gpt2"],
+}
 
-@pytest.mark.parametrize("marks", ["gpu and not beyond", "gpu"])
-def test_pytest(script, timed, report, tmp_path, marks):
-    command = [sys.executable, "-m", "pytest", "-m", marks, "--subject=smollm2-360m", f"--out={tmp_path}"]
-    took, _ = timed(lambda: run(*command), rounds=1 if marks == "gpu" else 5, warmup=0)
-    report(script_seconds=script, scripts=took / script)
+
+@pytest.mark.parametrize("claims", SELECTIONS)
+def test_pytest(script, timed, report, tmp_path, claims):
+    command = [sys.executable, "-m", "pytest", *SELECTIONS[claims], f"--out={tmp_path}"]
+    took, peak = timed(lambda: run(*command), rounds=5 if claims == "the post" else 1, warmup=0)
+    report(script_seconds=script, scripts=took / script, peak_gb=peak)
+
+
+@pytest.mark.parametrize(("kind", "count"), [("full", 1), ("full", 4), ("lora", 1), ("lora", 4)])
+def test_checkpoints(script, timed, report, tmp_path, kind, count):
+    """The post's claims on SmolLM2, and on checkpoints that differ from it in nothing but their files."""
+    name, revision = load_subject("smollm2-360m")[0].model.split("@")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.bfloat16)
+    if kind == "lora":
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+        )
+    folders = [tmp_path / f"checkpoint-{step}" for step in range(count)]
+    for folder in folders:
+        model.save_pretrained(folder)
+    del model
+    command = [CLI, "verify", "--subject=smollm2-360m", "-m", "not beyond", f"--out={tmp_path}/run"]
+    took, peak = timed(lambda: run(*command, *(f"--model={each}" for each in folders)), rounds=1, warmup=0)
+    assert len(read_record(tmp_path / "run").runs) == count + 1
+    report(scripts=took / script, peak_gb=peak)
 
 
 def save_knowing_model(folder, answers):
