@@ -47,12 +47,14 @@ class Swaps:
         )
         self.lab, self._calls = circuit_claims.load(folder / "gemma.toml", device=device), count()
         self.engine = engine = self.lab.engines.get(self.lab.subject, "fast", device)
-        ours, plain = (
-            random_model(config, each, engine.device, engine.dtype) for each in (ATTENTION, "eager")
-        )
-        plain.load_state_dict(ours.state_dict(), assign=True)
+        ours = random_model(config, ATTENTION, engine.device, engine.dtype)
+        self.hooks = {}
+        """By transformers' attention. Its default, sdpa, drops Gemma's cap, which these weights do not reach."""
+        for attention in ("eager", "sdpa"):
+            plain = random_model(config, attention, engine.device, engine.dtype)
+            plain.load_state_dict(ours.state_dict(), assign=True)
+            self.hooks[attention] = Hooks(plain, engine.dictionary, NEGATED + INJECTED)
         engine.network = Network(ours, engine.checkpoint.architecture)
-        self.hooks = Hooks(plain, engine.dictionary, NEGATED + INJECTED)
 
     def scales(self, edits):
         return np.linspace(0, 4 + next(self._calls) / 100, edits // len(PROMPTS))
@@ -82,8 +84,8 @@ class Swaps:
             for scale in scales.tolist()
         ]
 
-    def rival(self, scales, position=-1):
+    def rival(self, attention, scales, position=-1):
         vocabulary, device = self.engine.vocabulary, self.engine.device
         prompts = torch.tensor([vocabulary.prompt(prompt) for prompt in [DONOR, *PROMPTS]], device=device)
         [[answer]] = vocabulary.spellings(DONOR, f" {ANSWER}")
-        return self.hooks.swaps(prompts[1:], prompts[0], NEGATED, scales, position, answer)
+        return self.hooks[attention].swaps(prompts[1:], prompts[0], NEGATED, scales, position, answer)

@@ -46,12 +46,14 @@ def test_a_sweep_against_forward_hooks(request, timed, report, size, position):
     edits = edits if position == -1 else edits // 4
     ours, _ = timed(lambda: swaps.sweep(swaps.scales(edits), position), rounds=3)
     scales = swaps.scales(max(edits // 20, 48))
-    free, expected = swaps.sweep(scales, position, "free").logprobs.ravel(), swaps.rival(scales, position)
-    theirs = seconds(lambda: swaps.rival(scales, position), rounds=1)
-    gap, tolerance = np.abs(free - expected), TOLERANCES[swaps.lab.subject.dtype].logprob
-    assert gap.max() < tolerance
-    assert gap.mean() < np.abs(free - np.roll(expected, len(scales) // 2)).mean() / 2  # the scales matter
-    report(edits_a_second=edits / ours, hooks_edits_a_second=len(expected) / theirs, largest_gap=gap.max())
+    free, theirs, gaps = swaps.sweep(scales, position, "free").logprobs.ravel(), [], []
+    for attention in swaps.hooks:  # the faster is the rival
+        expected = swaps.rival(attention, scales, position)
+        theirs.append(seconds(partial(swaps.rival, attention, scales, position), rounds=1))
+        gaps.append((gap := np.abs(free - expected)).max())
+        assert gap.mean() < np.abs(free - np.roll(expected, len(scales) // 2)).mean() / 2  # the scales matter
+    assert max(gaps) < TOLERANCES[swaps.lab.subject.dtype].logprob
+    report(edits_a_second=edits / ours, hooks_edits_a_second=len(free) / min(theirs), largest_gap=max(gaps))
 
 
 @pytest.mark.parametrize("size", ["full_size", "narrow"])
