@@ -105,6 +105,31 @@ def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
     report(operators=counted.computing, further_views=counted.views)
 
 
+class Traffic(TorchDispatchMode):
+    """Adds up the bytes that operators read and write in tensors of this width. A gather reads few of them."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.width, self.bytes = width, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view and operator.overloadpacket not in (torch.ops.aten.gather, torch.ops.aten.mm):
+            tensors = [t for t in (*args, result) if isinstance(t, torch.Tensor) and t.dim() > 1]
+            self.bytes += sum(t.nbytes for t in tensors if t.shape[1:].numel() == self.width)
+        return result
+
+
+def test_passes_over_the_logits(tmp_path, benchmark, report):
+    """After the product that makes them. An operator counts as reading its input once, as most do."""
+    vocabulary, edits = 256_000, 240
+    swaps = Swaps(tmp_path, "bfloat16", **gemma.SMALL | {"vocab_size": vocabulary})
+    benchmark.pedantic(lambda: swaps.sweep(swaps.scales(12)))
+    with Traffic(vocabulary) as counted:
+        swaps.sweep(swaps.scales(edits))
+    report(bytes_a_logit=counted.bytes / edits / vocabulary)
+
+
 MILLION = """
 import re, sys
 from pathlib import Path
