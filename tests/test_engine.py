@@ -140,6 +140,23 @@ def test_steering_every_layer_moves_only_by_the_mlp_difference(engine):
     assert math.log(measured.answers["ab"]) == pytest.approx(likeliest(engine, model, "text", "ab"), abs=1e-4)
 
 
+def test_steers_in_one_batch_keep_their_own_direction_norm_and_scale(engine):
+    vector = torch.randn(tiny.WIDTH, generator=torch.manual_seed(0), device="cpu")
+    means = [{"toward": ["a", "bc"], "away": ["d"]}, {"toward": ["a"], "away": ["bc", "d"]}]
+    batch = [
+        Request(prompt="text", edits=[Steer(layer=layer, norm=norm, scale=scale, lasting=True, **direction)])
+        for direction in (*means, {"vector": vector}, {"vector": vector.flip(0)})
+        for layer, norm, scale in ((1, None, 1), (1, None, -2), (1, 3, 1), (2, 3, 1), (1, 0, 1))
+    ]
+    together = engine("llama").measure(batch)
+    assert (
+        max(gap(each, *engine("llama").measure([alone])) for each, alone in zip(together, batch, strict=True))
+        < 1e-4
+    )
+    assert [bool(each.idle_edits) for each in together] == [False, False, False, False, True] * 4
+    assert len({each.top_tokens[0].p for each in together if not each.idle_edits}) == 16
+
+
 def test_topk_keeps_the_k_largest_and_nothing_else(engine):
     dictionary, x = (
         engine("qwen3-topk").dictionary,

@@ -20,6 +20,7 @@ from circuit_claims.engine.patches import Patches
 from circuit_claims.engine.plan import Group, Plan
 from circuit_claims.engine.reading import Query, Step, finite, padded, short, steps
 from circuit_claims.engine.runs import Kind, Runs, Table
+from circuit_claims.engine.steers import Steers
 from circuit_claims.engine.tree import Nodes, Round, upload
 from circuit_claims.engine.values import Effects
 from circuit_claims.spec.request import Request
@@ -45,6 +46,7 @@ class Batch:
         self.plan, self.effects = Plan(engine, runs), Effects(runs)
         self._watched = torch.zeros(len(self.plan.watched), device=engine.device)
         self._edits = Edits(engine, network, self.plan, self.effects, self._watched)
+        self._steers = Steers(self.plan, self.effects)
         self._finals = self._run(self.plan.edited)
         """The last layer's output, in the order of `Tree.computed`."""
 
@@ -56,6 +58,7 @@ class Batch:
         for site, tap in chain(  # in this order, where they share a site
             patches.taps(Kind.HEAD, Kind.RESID),
             self._edits.taps(this_round, edited),
+            self._steers.taps(this_round, edited),
             patches.taps(Kind.MLP),
             [patches.last_tap()],
         ):

@@ -1,11 +1,11 @@
-"""The taps that read features, and that add feature edits and steers to the model's outputs.
+"""The taps that read features, and that add feature edits to the model's outputs.
 
 Clean prompts, donors and edited tokens go through the layers together. An edit needs only activations of
 its own layer, which are known by the time that it is applied, so one pass serves all of them. Nothing here
 waits for the device.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -49,7 +49,6 @@ class Edits:
         self._features: dict[int, Nodes] = {}
         """Those that are read in each layer, in order."""
         self._writes: list[_Write] = []
-        self._vectors: dict[int, Tensor] = {}
 
     def taps(self, this_round: Round, edited: Mapping[Group, Table]) -> Iterator[tuple[Site, Tap]]:
         dictionary, plan = self._dictionary, self._plan
@@ -62,9 +61,6 @@ class Edits:
             yield Site(layer, dictionary.input_hook), partial(self._encode, this_round, layer, cells)
         for layer in {later for first in setting for later in dictionary.layers_written(first)}:
             yield Site(layer, dictionary.output_hook), partial(self._write, layer)
-        for group, cells in edited.items():
-            if group.kind in (Kind.DIFFERENCE, Kind.VECTOR):
-                yield plan.site(group), partial(self._steer, this_round, plan.site(group), cells)
 
     def _encode(self, this_round: Round, layer: int, cells: Table, inputs: Float[Tensor, "row d_in"]) -> None:
         plan, upload, watching = self._plan, this_round.upload, np.empty(0, np.int64)
@@ -115,32 +111,3 @@ class Edits:
             added.index_add_(0, write.rows, write.amounts @ write.W_dec[:, layer - write.layer])
         self._writes = [w for w in self._writes if layer + 1 in self._dictionary.layers_written(w.layer)]
         return output + added
-
-    def _steer(
-        self, this_round: Round, site: Site, cells: Table, output: Float[Tensor, "row d_model"]
-    ) -> Float[Tensor, "row d_model"]:
-        steers, first_cells, of_cell = np.unique(cells["index"], return_index=True, return_inverse=True)
-        for steer, source in zip(steers.tolist(), cells["source"][first_cells].tolist(), strict=True):
-            if steer not in self._vectors:
-                self._vectors[steer] = self._vector(this_round, steer, source, output)
-        vectors = torch.stack([self._vectors[steer] for steer in steers.tolist()])[this_round.upload(of_cell)]
-        pushes = vectors.any(1)
-        self._effects.note(cells, moment(site), pushes, pushes)
-        return output.index_add(0, this_round.rows(cells["node"]), vectors)
-
-    def _vector(
-        self, this_round: Round, number: int, source: int, output: Float[Tensor, "row d_model"]
-    ) -> Float[Tensor, " d_model"]:
-        def mean(nodes: Sequence[int]) -> Tensor:
-            # Sorted, so that the same prompts in another order leave no rounding for `norm` to magnify.
-            return output[this_round.rows(sorted(nodes))].float().mean(0)
-
-        steer = self._plan.runs.steers[number]
-        if steer.vector:
-            vector = torch.tensor(steer.vector).to(output.device)
-        else:
-            ends = self._plan.origins(source)
-            vector = mean(ends[: len(steer.toward)]) - mean(ends[len(steer.toward) :])
-        if steer.norm is not None:
-            vector = torch.nn.functional.normalize(vector, dim=0) * steer.norm
-        return (vector * steer.scale).to(output.dtype)

@@ -79,7 +79,7 @@ class Plan:
         )
         for sequence in dict.fromkeys(chain(prompts.tolist(), donors)):
             self._paths[sequence] = self.tree.path(runs.sequences[sequence])
-        clean = _bags([self._paths[prompt] for prompt in prompts.tolist()])
+        clean = bags_of([self._paths[prompt] for prompt in prompts.tolist()])
         self._clean, self._clean_offsets = clean.nodes, clean.offsets[of_run]
 
     def _lay_out_edited(self, cells: Table) -> None:
@@ -135,10 +135,10 @@ class Plan:
         distinct, of_cell = np.unique(
             cells["source"].astype(np.int64) * steps + cells["step"], return_inverse=True
         )
-        return _bags([self.origins(*divmod(each, steps)) for each in distinct.tolist()]), of_cell
+        return bags_of([self.origins(*divmod(each, steps)) for each in distinct.tolist()]), of_cell
 
 
-def _bags(groups: Sequence[Sequence[int]]) -> Bags:
+def bags_of(groups: Sequence[Sequence[int]]) -> Bags:
     sizes = np.array(list(map(len, groups)))
     return Bags(np.fromiter(chain.from_iterable(groups), np.int64), sizes.cumsum() - sizes)
 

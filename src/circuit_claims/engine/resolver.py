@@ -1,6 +1,6 @@
 """Turns requests into tables, and refuses whatever the model, its dictionary or a prompt does not have."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,11 +39,12 @@ class Resolver:
         self._sequences: list[Tokens] = []
         self._targets: list[tuple[int, int]] = []
         self._sources: list[tuple[Origin, ...]] = []
-        self._steers: dict[Steer, int] = {}
+        self._steers: list[Steer] = []
         self._known_prompts: dict[str, int] = {}
         self._known_spans: dict[tuple[str, Position], Span] = {}
         self._known_targets: dict[tuple[Kind, Targets], Span] = {}
         self._known_sources: dict[tuple[str, Position, Donor | None, Position | None, bool], Source] = {}
+        self._known_steers: dict[Hashable, int] = {}
         self._known_means: dict[tuple[tuple[str, ...], Position], Span] = {}
 
     def runs(self, requests: Sequence[Request]) -> Runs:
@@ -60,7 +61,7 @@ class Resolver:
 
     def tabulated(self, prompts: Nodes, frozen: Table, edits: Table, watches: Table) -> Runs:
         targets = np.array(self._targets, np.int64).reshape(-1, 2)
-        return Runs(self._sequences, prompts, frozen, edits, watches, targets, self._sources, [*self._steers])
+        return Runs(self._sequences, prompts, frozen, edits, watches, targets, self._sources, self._steers)
 
     def edit_rows(self, run: int, place: int, prompt: str, edit: AnyEdit) -> list[Row]:
         """As `EDIT` has them."""
@@ -143,7 +144,10 @@ class Resolver:
             raise ClaimsError(
                 f"a steer's vector has {len(steer.vector):,} numbers: {self._checkpoint.name} needs {width:,}"
             )
-        return self._steers.setdefault(steer, len(self._steers))
+        direction = steer.layer, steer.toward, steer.away, steer.vector, steer.norm
+        if (number := self._known_steers.setdefault(direction, len(self._steers))) == len(self._steers):
+            self._steers.append(steer)
+        return number
 
     def source(
         self, prompt: str, position: Position, donor: Donor | None, at: Position | None, checked: bool

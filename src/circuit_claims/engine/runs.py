@@ -79,6 +79,7 @@ class Runs:
     sources: Sequence[Sequence[Origin]] = ()
     """Each is the mean over its origins. A difference of means lists `toward`'s and then `away`'s."""
     steers: Sequence[Steer] = ()
+    """One for each direction. Its scale and its position are in the rows that use it."""
 
     @classmethod
     def unedited(cls, sequences: Sequence[Tokens]) -> Self:

@@ -48,9 +48,13 @@ class Seen:
             source = source.index_put((places,), means[upload(of_cell), columns[places]])
         if (given := (sources == CONSTANT) | (sources == ADDED)).any():
             source = source.masked_fill(upload(given[:, None]), 1)
-        with np.errstate(over="ignore"):  # the infinity is reported when it reaches the logits
-            wanted = upload(cells["factor"].astype(np.float32)[:, None]) * source
-        return Values(current, clean, wanted.to(current.dtype))
+        return Values(current, clean, (upload(factors(cells)) * source).to(current.dtype))
+
+
+def factors(cells: Table) -> NDArray[np.float32]:
+    """As a column."""
+    with np.errstate(over="ignore"):  # the infinity is reported when it reaches the logits
+        return np.array(cells["factor"][:, None], np.float32)
 
 
 def moment(site: Site, nudge: int = 0) -> int:
