@@ -106,6 +106,13 @@ def sweep_features(lab, n, tag):
 
 
 @feature
+def ablate_every_feature(lab, n, tag):
+    """Nearly all are zero, so the large run has forty times as many."""
+    features = [(LAYER, i % 24576) for i in range(n if n < 10 else 40 * n)]
+    return lab.sweep([sentence(tag, "Mary")], features=features, answers=ANSWERS).top.ravel()
+
+
+@feature
 def sweep_with_long_answers(lab, n, tag):
     scales, answers = np.linspace(0, 2, n), [" Kuala Lumpur", " Ljubljana"]
     return lab.sweep([sentence(tag, "Mary")], mlp=[LAYER], scales=scales, answers=answers).top.ravel()

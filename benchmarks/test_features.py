@@ -55,7 +55,8 @@ def plain_pass(labs):
 
 @pytest.mark.parametrize(
     ("name", "sae"),
-    [(name, "relu") for name in FEATURES] + [("set a feature", "topk"), ("sweep features", "topk")],
+    [(name, "relu") for name in FEATURES if name != "ablate every feature"]
+    + [(name, "topk") for name in ("set a feature", "sweep features", "ablate every feature")],
 )
 def test_feature(labs, plain_pass, timed, report, name, sae):
     """Each time includes making the requests."""

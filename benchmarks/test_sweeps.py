@@ -137,10 +137,10 @@ from benchmarks.swaps import PROMPTS, Swaps
 from tests.kit import gemma
 
 swaps = Swaps(Path(sys.argv[1]), "float32", "cpu", **gemma.SMALL)
-for scales in ([0], [-2, -1, 0, 2, 4, 8]):
-    features = [(20, index) for index in range(1 if scales == [0] else 13889)]
-    sweep = swaps.lab.sweep(PROMPTS, features=features, scales=scales, answers=[" INR"])
-    field = "VmRSS" if scales == [0] else "VmHWM"  # what is in use once loaded, and then the peak
+for values in ([1], [-2, -1, 1, 2, 4, 8]):  # not scales, since a sweep skips those of a zero
+    features = [(20, index) for index in range(1 if values == [1] else 13889)]
+    sweep = swaps.lab.sweep(PROMPTS, features=features, values=values, answers=[" INR"])
+    field = "VmRSS" if values == [1] else "VmHWM"  # what is in use once loaded, and then the peak
     print(int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
 assert sweep.top.size > 1_000_000
 """

@@ -10,12 +10,13 @@ import torch
 
 import circuit_claims
 from circuit_claims import ClaimsError, Edit, Patch, Request, Steer
-from circuit_claims.engine import sweeping
+from circuit_claims.engine import dormant, sweeping
 from circuit_claims.lab.sweep import Sweep
 
 PROMPTS = ["one two", "one six", "a ten"]
 DONORS = ["one ten", ["two one", "six one"], "b two"]
 ANSWERS = [["a", " bc"], ["ab", "b"], [" a", "abc"]]
+MANY = [*((1, index) for index in range(8)), *([(0, index), (2, index)] for index in range(8))]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def requests_of(grid):
     for i, site, position, size in product(range(3), grid.sites, grid.positions, grid.scales or grid.values):
         several = isinstance(site, tuple) and isinstance(site[0], tuple)
         fields = {grid.site_name: site if several else [site], "position": position, amount: size}
-        fields |= {"donor": grid.donors[i]} if grid.donors else {}
+        fields |= {"donor": grid.donors[i], "donor_position": grid.donor_position} if grid.donors else {}
         edit = Edit(**fields) if grid.features else Patch(**fields, direct=grid.direct)
         yield Request(prompt=grid.prompts[i], edits=[*grid.edits, edit], answers=grid.answers[i])
 
@@ -41,6 +42,20 @@ def requests_of(grid):
         ([], {"features": [(0, 1), [(1, 2), (3, 4)], (3, 5)], "scales": [-2, 1], "positions": [-1, 2]}),
         ([Edit(features=[(1, 2), (2, 2)], scale=-2)], {"features": [(1, 2), (1, 3)], "values": [0, 4]}),
         ([], {"features": [(1, 2), (2, 3)], "donors": DONORS, "scales": np.array([0.5, 3])}),
+        ([], {"features": MANY, "scales": [-2, 0], "positions": [-1, 0, 2]}),
+        ([], {"features": MANY, "values": [0, 3]}),
+        (
+            [],
+            {
+                "features": MANY,
+                "donors": DONORS,
+                "scales": [0, 2],
+                "positions": [-1, -2],
+                "donor_position": 3,
+            },
+        ),
+        ([], {"features": MANY, "positions": [slice(1, 3)]}),
+        ([Edit(features=[(0, 1), (1, 2)], value=9)], {"features": MANY}),
         ([Steer(layer=0, toward=["a"], away=["b"])], {"heads": [(1, 0), [(2, 1), (3, 3)]]}),
         ([], {"heads": [(0, 0), (3, 1)], "donors": DONORS, "direct": True, "positions": [-1, 1]}),
         ([], {"resid": range(5), "donors": DONORS, "positions": [0, -2, slice(2, None)]}),
@@ -48,6 +63,7 @@ def requests_of(grid):
     ],
 )
 def test_a_sweep_equals_its_requests(lab, monkeypatch, edits, axes):
+    monkeypatch.setattr(dormant, "_MANY_FEATURES", 1)
     monkeypatch.setattr(sweeping, "_ROWS_LISTED", 14)
     monkeypatch.setattr(lab.engine(), "batch_tokens", 40)
     sweep = lab.sweep(PROMPTS, *edits, answers=ANSWERS, **axes)
@@ -85,6 +101,27 @@ def test_a_sweep_equals_its_requests(lab, monkeypatch, edits, axes):
 def test_a_bad_sweep_is_refused(lab, asked, message):
     with pytest.raises(ClaimsError, match=message):
         lab.sweep(PROMPTS, **asked)
+
+
+def test_a_prompts_dormant_runs_are_run_once(lab, monkeypatch):
+    monkeypatch.setattr(dormant, "_MANY_FEATURES", 1)
+    sizes, run = [], sweeping.Batch
+    monkeypatch.setattr(sweeping, "Batch", lambda *given: sizes.append(len(given[-1])) or run(*given))
+    sweep = lab.sweep(PROMPTS, features=MANY, scales=[-3, 3])
+    assert sum(sizes) == (~sweep.idle).sum() + len(PROMPTS) < sweep.idle.size - 10
+
+
+def test_a_feature_that_wakes_lends_its_effect_to_no_other(lab, monkeypatch):
+    """As if rounding had put every feature under its threshold when they were first read."""
+    monkeypatch.setattr(dormant, "_MANY_FEATURES", 1)
+    monkeypatch.setattr(
+        dormant, "_are_zero", lambda _, some, __, firsts: np.ones((len(some), len(firsts)), bool)
+    )
+    sweep = lab.sweep(PROMPTS[:1], features=[[(1, index) for index in range(24)], *MANY], answers=["a"])
+    assert sweep.idle.all()
+    assert np.exp(sweep.logprobs) == pytest.approx(
+        lab.run(PROMPTS[0], answers=["a"]).probability("a"), rel=1e-4
+    )
 
 
 def test_a_tie_shows(lab, monkeypatch):

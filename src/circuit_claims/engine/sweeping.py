@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
+from circuit_claims.engine.dormant import dormant_runs
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import finite
 from circuit_claims.engine.resolver import Resolver, Row, Source
-from circuit_claims.engine.runs import CONSTANT, EDIT, WATCH, Kind, Runs
+from circuit_claims.engine.runs import CONSTANT, EDIT, OWN, WATCH, Kind, Runs, Table
 from circuit_claims.engine.spellings import Spellings
 from circuit_claims.engine.tree import Download, Nodes
 from circuit_claims.engine.values import Effects
@@ -84,25 +85,38 @@ class Sweeper:
             np.empty(total, np.float32),
             np.empty((total, len(self._grid.edits) + 1), bool),
         )
-        start = 0
-        for launched in _one_behind(self._batches(engine, total)):
+        # Of a prompt's dormant runs, the first stands for all.
+        dormant = self._dormant(engine)
+        first = dormant.argmax(1) + np.arange(0, total, dormant.shape[1])
+        is_needed = ~dormant.ravel()
+        is_needed[first] = True
+        numbers, start = np.flatnonzero(is_needed), 0
+        for launched in _one_behind(self._batches(engine, numbers, dormant.ravel())):
             idle = launched.effects.idle(launched.flags.result())
-            some, start = slice(start, start + len(idle)), start + len(idle)
+            some, start = numbers[start : start + len(idle)], start + len(idle)
             swept.logprobs[some] = finite(launched.logprobs.result()).numpy()
             swept.lead[some] = finite(launched.lead.result()).numpy()
             swept.top[some], swept.idle_edits[some] = launched.top.result().numpy(), idle
+        for results in swept:
+            results[dormant.ravel()] = results[first].repeat(dormant.sum(1), axis=0)
         return swept
 
-    def _batches(self, engine: FastEngine, total: int) -> Iterator[_Launched]:
+    def _dormant(self, engine: FastEngine) -> NDArray[np.bool_]:
+        """A row for each prompt."""
+        prompts = self._prompts.repeat(len(self._grid.positions))
+        places = self._tabulated(prompts, self._rows[:, -1])
+        return dormant_runs(engine, self._grid, places, self._targets).reshape(len(self._prompts), -1)
+
+    def _batches(self, engine: FastEngine, numbers: Nodes, dormant: NDArray[np.bool_]) -> Iterator[_Launched]:
         listed, further = max(1, _ROWS_LISTED // self._rows.shape[1]), self._spellings.longest - 1
-        with engine.working("sweeping", total) as done:
-            for first in range(0, total, listed):
-                runs, prompts = self._runs(np.arange(first, min(first + listed, total)))
+        with engine.working("sweeping", len(numbers)) as done:
+            for some in np.split(numbers, range(listed, len(numbers), listed)):
+                runs, prompts = self._runs(some, dormant[some])
                 yield from engine.in_batches(
                     runs, partial(self._launch, engine, runs, prompts), done, further
                 )
 
-    def _runs(self, numbers: Nodes) -> tuple[Runs, Nodes]:
+    def _runs(self, numbers: Nodes, dormant: NDArray[np.bool_]) -> tuple[Runs, Nodes]:
         """These runs of the grid, and each one's place among its prompts."""
         prompt, site, position, amount = np.unravel_index(numbers, self._grid.shape)
         edits = self._rows.take(prompt * len(self._grid.positions) + position, axis=0)
@@ -110,9 +124,13 @@ class Sweeper:
         varied = edits[:, -1]
         varied["target"], varied["targets"] = self._targets[site], self._sizes[site]
         varied["factor"] = self._amounts[amount]
-        frozen = np.full(len(numbers), self._grid.attention == "frozen")
-        runs = self._resolver.tabulated(self._prompts[prompt], frozen, edits.ravel(), np.empty(0, WATCH))
-        return runs, prompt
+        # Rounding may wake a feature that is at its threshold, so a run that stands for many is given no change.
+        varied["source"][dormant], varied["factor"][dormant] = OWN, 1
+        return self._tabulated(self._prompts[prompt], edits.ravel()), prompt
+
+    def _tabulated(self, prompts: Nodes, edits: Table) -> Runs:
+        frozen = np.full(len(prompts), self._grid.attention == "frozen")
+        return self._resolver.tabulated(prompts, frozen, edits, np.empty(0, WATCH))
 
     def _launch(self, engine: FastEngine, runs: Runs, prompts: Nodes, some: slice) -> _Launched:
         batch = Batch(engine, engine.network, runs[some])
