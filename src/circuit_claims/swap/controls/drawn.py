@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
 from circuit_claims.errors import NotTested
-from circuit_claims.lab.lab import Lab
+from circuit_claims.lab.lab import Lab, Results
 from circuit_claims.lab.outcome import Outcome, every
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.options import SEED
@@ -68,36 +68,51 @@ def _judge(lab: Lab, member: str, result: Result) -> list[Outcome]:
     return [selective(lab, result, group) for group in experiment(lab).study.others(member)]
 
 
-def _requests(lab: Lab, engine: "FastEngine") -> list[Request]:
-    drawn: dict[Drawn, None] = {}
-    _search(lab, lambda each: bool(drawn.setdefault(each)))  # only collects, so that they run as one batch
-    requests = [_request(lab, each, i) for i, each in enumerate(drawn)]
-    known = dict(zip(drawn, engine.watched(requests), strict=True))
+def _drawn(lab: Lab) -> list[Drawn]:
+    """A search that only collects, so that they can run as one batch."""
+
+    def collect() -> list[Drawn]:
+        drawn: dict[Drawn, None] = {}
+        _search(lab, lambda each: bool(drawn.setdefault(each)))
+        return list(drawn)
+
+    return lab.once(Drawn, collect)
+
+
+def _shrunk(lab: Lab, engine: "FastEngine", results: Results) -> list[Request]:
+    """For the smallest prompt that breaks selectivity, if one does."""
+    known = {each: results[each.member, label("drawn", i)] for i, each in enumerate(_drawn(lab))}
+
+    def probe(each: Drawn) -> Result:
+        request = _request(lab, each, "probe")
+        [activations] = engine.watched([request])
+        return Result(
+            request.answered(
+                activations=activations, prediction="", lead=None, top_tokens=(), answers={}, margins={}
+            )
+        )
 
     @cache
     def breaks(each: Drawn) -> bool:
-        request = _request(lab, each, "probe")
-        activations = known.get(each) or engine.watched([request])[0]
-        unread = request.answered(
-            activations=activations, prediction="", lead=None, top_tokens=(), answers={}, margins={}
-        )
-        return not all(_judge(lab, each.member, Result(unread)))
+        return not all(_judge(lab, each.member, known[each] if each in known else probe(each)))
 
-    smallest = _search(lab, breaks) if any(map(breaks, drawn)) else None
-    return requests + ([_request(lab, smallest, "shrunk")] if smallest else [])
+    smallest = _search(lab, breaks) if any(map(breaks, known)) else None
+    return [_request(lab, smallest, "shrunk")] if smallest else []
 
 
 def stays_selective(lab: Lab) -> Outcome:
     members = experiment(lab).study.members
-    results = lab.generated("drawn prompts", lambda engine: _requests(lab, engine))
+    results = lab.generated(
+        "drawn prompts", lambda _: [_request(lab, each, i) for i, each in enumerate(_drawn(lab))]
+    )
 
-    def named(name: str | int) -> list[tuple[str, Result]]:
-        return [
-            (member, result) for member in members if (result := results.get(member, label("drawn", name)))
-        ]
+    def named(batch: Results, name: str | int) -> list[tuple[str, Result]]:
+        return [(member, result) for member in members if (result := batch.get(member, label("drawn", name)))]
 
-    shrunk = named("shrunk")
-    drawn = shrunk + [each for found in takewhile(bool, map(named, count())) for each in found]
+    shrunk = named(lab.generated("shrunk prompt", lambda engine: _shrunk(lab, engine, results)), "shrunk")
+    drawn = shrunk + [
+        each for found in takewhile(bool, (named(results, i) for i in count())) for each in found
+    ]
     if not any(result.strength(members[member]) for member, result in drawn):
         raise NotTested("no supernode fires on any drawn prompt")
     outcomes, prompts = [], []
