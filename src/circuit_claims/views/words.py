@@ -15,7 +15,7 @@ ORIGINS: dict[Origin, str] = {
 MARKS: dict[Mark, str] = {
     "implied": "it could not have come out otherwise",
     "confounded": "something other than the tested edit gives the same answer",
-    "seen": "the features were chosen while looking at this member",
+    "seen": "the features were chosen, or their dictionary trained, on this member",
     "close": "one step of rounding in the model's dtype could give the other outcome",
     "no-edit": "an edit changed nothing, as when a feature that is zero is scaled",
     "inconclusive": "it was measured, and came too near the edge of its rule to tell",
