@@ -89,5 +89,5 @@ def quoted(text: str, most: int = 200) -> str:
     return repr(text) if len(text) <= most else f"{text[: most // 4]!r} ... {text[-most * 3 // 4 :]!r}"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"

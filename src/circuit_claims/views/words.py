@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from circuit_claims.lab.display import counted as counted
 from circuit_claims.record.schema import Case, Claim, Mark, Origin, Record, Run, Verdict
 from circuit_claims.record.verdicts import VERDICTS
 
@@ -38,10 +39,6 @@ def said(verdict: Verdict | None) -> str:
 
 def outcome(case: Case) -> str:
     return said(VERDICTS[case.holds])
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count} {one if count == 1 else many or one + 's'}"
 
 
 def joined(parts: Sequence[str]) -> str:
