@@ -6,6 +6,7 @@ import tomlkit
 
 import circuit_claims
 from circuit_claims.engine.fast import FastEngine
+from circuit_claims.lab.lab import Results
 from circuit_claims.swap.controls import targets, world
 from circuit_claims.swap.controls.matching import Matcher
 from circuit_claims.swap.experiment import Experiment
@@ -115,6 +116,14 @@ def test_the_swap_rate_counts_no_failed_or_confounded_swap(tmp_path, flaws, seen
 def test_a_failing_group_is_given_its_explanation(tmp_path, flaws, explanation):
     rows = targets.success_rises_with_representation(three_countries(tmp_path, **flaws)).details["targets"]
     assert (rows[-1]["group"], rows[-1]["explanation"]) == ("India", explanation)
+
+
+def test_a_failure_whose_patches_are_missing_is_not_explained(tmp_path, monkeypatch):
+    lab = three_countries(tmp_path, weak_injection=True)
+    monkeypatch.setattr(lab, "generated", lambda *_: Results([], lab.log))  # as in a replay that lacks them
+    assert (
+        targets.success_rises_with_representation(lab).details["targets"][-1]["explanation"] == "not tested"
+    )
 
 
 @pytest.mark.parametrize(("rates", "holds"), [(range(12), True), ([0, 1] * 6, False), ([1] * 12, False)])

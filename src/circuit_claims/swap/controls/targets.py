@@ -96,16 +96,23 @@ def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
 
     batch, fit, rows = lab.generated("patches", patches), lab.derive("dictionary", dictionary), []
 
-    def reaches(name: str, share: float) -> bool:
-        patched = (batch.get(member, label("patch", name, str(share))) for member in sources.get(name, ()))
-        outcomes = [result.predicts(study.groups[name].answer).holds for result in patched if result]
-        return bool(outcomes) and fmean(outcomes) >= FAILING
+    def patched(name: str, share: float) -> list[bool]:
+        """Whether each probe gives the answer. Empty in a replay whose source did not measure them all."""
+        results = [batch.get(member, label("patch", name, str(share))) for member in sources.get(name, ())]
+        found = [result.predicts(study.groups[name].answer).holds for result in results if result]
+        return found if len(found) == len(results) else []
 
     for name, rate in rates.items():
-        group, needed = study.groups[name], next((share for share in SHARES if reaches(name, share)), None)
+        group, probes = study.groups[name], {share: patched(name, share) for share in SHARES}
+        needed = next(
+            (share for share, worked in probes.items() if worked and fmean(worked) >= FAILING), None
+        )
         error, corpus_share = fit[name]
         fires = any(trial(lab, member).strength(name) for member in group.members)
-        explanation = "no such features" if not fires else "spread out" if needed else "beyond these MLPs"
+        explanation = (
+            "spread out" if needed else "beyond these MLPs" if all(probes.values()) else "not tested"
+        )
+        explanation = explanation if fires else "no such features"
         rows.append(
             {
                 "group": name,
