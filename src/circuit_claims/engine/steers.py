@@ -51,7 +51,7 @@ class Steers:
         numbers, first_cells = np.unique(cells["index"], return_index=True)
         steers, upload = [self._plan.runs.steers[number] for number in numbers.tolist()], this_round.upload
         if group.kind == Kind.VECTOR:
-            vectors = upload(np.array([steer.vector for steer in steers])).float()
+            vectors = upload(np.array([steer.vector for steer in steers], np.float32))
         else:
             sides = []
             for steer, source in zip(steers, cells["source"][first_cells].tolist(), strict=True):
@@ -63,5 +63,5 @@ class Steers:
             table = output[this_round.rows(nodes)].float()
             means = embedding_bag(upload(places), table, upload(bags.offsets), mode="mean")
             vectors = means[::2] - means[1::2]
-        norms = upload(np.array([[steer.norm] for steer in steers], float)).float()  # None becomes NaN
+        norms = upload(np.array([[steer.norm] for steer in steers], np.float32))  # None becomes NaN
         return _Directions(numbers, torch.where(norms.isnan(), vectors, normalize(vectors) * norms))
