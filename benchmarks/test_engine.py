@@ -1,7 +1,6 @@
 """The engine with its model loaded. A unit is one plain transformers pass over one prompt."""
 
 import gc
-import math
 import random
 import time
 from types import SimpleNamespace
@@ -15,7 +14,7 @@ import circuit_claims
 from benchmarks.conftest import seconds
 from circuit_claims import Edit
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.engine.onednn import OneDnnLinear
+from circuit_claims.engine.products import speed_up_products
 from circuit_claims.engine.reading import Query, summarise
 from circuit_claims.engine.reference import ReferenceEngine
 from circuit_claims.lab.drift import TOLERANCES, differences, outline
@@ -176,13 +175,17 @@ def test_one_call_of_the_python_api(bench, timed, report):
     report(units=ours / bench.unit())
 
 
-@pytest.mark.parametrize("tokens", [12, 1500])
-def test_float32_products_on_a_cpu(timed, report, tokens):
-    """Why `OneDnnLinear` exists, and why it calls a private operator. The shapes are SmolLM2's MLP's."""
-    layers = [torch.nn.Linear(960, 2560, bias=False).requires_grad_(False) for _ in range(24)]
-    x, replaced = torch.randn(1, tokens, 960), [OneDnnLinear(layer, math.inf) for layer in layers]
+@pytest.mark.parametrize("tokens", [12, 500])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_products_on_a_cpu(timed, report, tokens, dtype):
+    """Why `products.py` exists, and why it calls a private operator. The shapes are SmolLM2's MLP's."""
+    layers = [torch.nn.Linear(960, 2560, bias=False, dtype=dtype).requires_grad_(False) for _ in range(24)]
+    x, replaced = torch.randn(1, tokens, 960).to(dtype), torch.nn.ModuleList(layers)
+    speed_up_products(replaced)
     ours, products = timed(lambda: [layer(x)[0, 0].clone() for layer in replaced])
-    mkl = seconds(lambda: [layer(x)[0, 0].clone() for layer in layers])
-    public = seconds(lambda: [layer(x.to_mkldnn()).to_dense()[0, 0].clone() for layer in layers])
-    assert torch.allclose(products[0], layers[0](x)[0, 0], atol=1e-4)
-    report(times_mkl=mkl / ours, times_the_public_way=public / ours)
+    theirs = seconds(lambda: [layer(x)[0, 0].clone() for layer in layers], rounds=3)
+    torch.testing.assert_close(products[0], layers[0](x)[0, 0])
+    report(times_torch=theirs / ours)
+    if dtype == torch.float32:
+        public = seconds(lambda: [layer(x.to_mkldnn()).to_dense()[0, 0].clone() for layer in layers])
+        report(times_onednns_public_way=public / ours)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from circuit_claims.engine.attention import Look, TreeAttention, soft_cap
 from circuit_claims.engine.fused import fuse
-from circuit_claims.engine.onednn import use_onednn
+from circuit_claims.engine.products import speed_up_products
 from circuit_claims.engine.tree import Round
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.architectures import OUTPUT_HOOKS, Architecture
@@ -57,7 +57,7 @@ class Network:
         self.blocks = list(self.decoder.get_submodule(architecture.blocks).children())
         fuse(self.decoder, architecture.gain_less_one)
         self.final_norm = self.decoder.get_submodule(architecture.final_norm)
-        use_onednn(model)
+        speed_up_products(model)
 
     def run(
         self,

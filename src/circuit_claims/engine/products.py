@@ -1,0 +1,68 @@
+"""Faster matrix products on an x86 CPU. `test_products_on_a_cpu`, in the benchmarks, times each against torch's."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+_MOST_ROWS_FOR_ONEDNN = {"AVX2": 200, "AVX512": math.inf}
+"""By what the CPU can do."""
+_FEWEST_ROWS_WIDENED, _WEIGHTS_WIDENED = 8, 1 << 20
+"""With fewer rows the copy costs more than it saves. So many weights at a time stay in the cache."""
+
+
+class _Linear(nn.Module):
+    """Shares its weights with the layer that it replaces."""
+
+    def __init__(self, layer: nn.Linear | Conv1D) -> None:
+        super().__init__()
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores it transposed
+        self.weight, self.bias = nn.Parameter(weight, requires_grad=False), layer.bias
+
+
+class OneDnnLinear(_Linear):
+    """torch sends float32 products to MKL. On AMD chips oneDNN is faster: for few rows, and with AVX-512."""
+
+    def __init__(self, layer: nn.Linear | Conv1D, most_rows: float) -> None:
+        super().__init__(layer)
+        self._most_rows = most_rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        # For a gradient, oneDNN would copy a transposed weight at each call.
+        if x.shape[:-1].numel() > self._most_rows or (x.requires_grad and not self.weight.is_contiguous()):
+            return linear(x, self.weight, self.bias)
+        if x.requires_grad:
+            return linear(x.to_mkldnn(), self.weight, self.bias).to_dense()
+        # The public way, above, copies its input and its output. This private operator does not, but has no gradient.
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return output
+
+
+class WidenedLinear(_Linear):
+    """Without AVX-512, torch's 16-bit products are slow. These too add up in float32, and round once."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A gradient would keep every widened weight.
+        if x.shape[:-1].numel() < _FEWEST_ROWS_WIDENED or x.requires_grad:
+            return linear(x, self.weight, self.bias)
+        outputs, inputs = self.weight.shape
+        wide, result = x.float(), x.new_empty(*x.shape[:-1], outputs)
+        step = max(1, _WEIGHTS_WIDENED // inputs)
+        for some in (slice(start, start + step) for start in range(0, outputs, step)):
+            bias = None if self.bias is None else self.bias[some].float()
+            result[..., some] = linear(wide, self.weight[some].float(), bias)
+        return result
+
+
+def speed_up_products(model: nn.Module) -> None:
+    capability = torch.backends.cpu.get_cpu_capability()
+    for name, layer in list(model.named_modules()):
+        if not (isinstance(layer, nn.Linear | Conv1D) and layer.weight.is_cpu):
+            continue
+        if layer.weight.dtype != torch.float32:
+            if capability == "AVX2":
+                model.set_submodule(name, WidenedLinear(layer))
+        elif capability in _MOST_ROWS_FOR_ONEDNN and torch.backends.mkldnn.is_available():
+            model.set_submodule(name, OneDnnLinear(layer, _MOST_ROWS_FOR_ONEDNN[capability]))
