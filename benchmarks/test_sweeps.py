@@ -114,7 +114,7 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        if not operator.is_view and operator.overloadpacket not in (torch.ops.aten.gather, torch.ops.aten.mm):
+        if not operator.is_view and operator.overloadpacket.__name__ not in ("gather", "mm", "new_empty"):
             tensors = [t for t in (*args, result) if isinstance(t, torch.Tensor) and t.dim() > 1]
             self.bytes += sum(t.nbytes for t in tensors if t.shape[1:].numel() == self.width)
         return result
