@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from circuit_claims.models.architectures import linear_weight
+
 _MOST_ROWS_FOR_ONEDNN = {"AVX2": 200, "AVX512": math.inf}
 """By what the CPU can do."""
 _FEWEST_ROWS_WIDENED, _WEIGHTS_WIDENED = 8, 1 << 20
@@ -18,8 +20,7 @@ class _Linear(nn.Module):
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         super().__init__()
-        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores it transposed
-        self.weight, self.bias = nn.Parameter(weight, requires_grad=False), layer.bias
+        self.weight, self.bias = nn.Parameter(linear_weight(layer), requires_grad=False), layer.bias
 
 
 class OneDnnLinear(_Linear):

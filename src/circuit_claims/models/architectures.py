@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from torch import Tensor, nn
 from transformers import PretrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from circuit_claims.errors import ClaimsError
 
@@ -111,6 +113,12 @@ ARCHITECTURES = {
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
 }
+
+
+def linear_weight(layer: nn.Module) -> Tensor:
+    """With a row for each output. GPT-2 stores it transposed."""
+    weight = layer.get_parameter("weight")
+    return weight.T if isinstance(layer, Conv1D) else weight
 
 
 def architecture_of(config: dict[str, Any], name: str) -> Architecture:

@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers.pytorch_utils import Conv1D
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import read_text, sha256
+from circuit_claims.models.architectures import linear_weight
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.coding import Coding
 from circuit_claims.models.layouts import DictionaryFiles
@@ -125,9 +125,7 @@ class Neurons(Dictionary):
         assert model is not None
         names = self.checkpoint.architecture
         projection = model.get_submodule(f"{names.blocks}.{layer}.{names.mlp_out}")
-        weight = projection.get_parameter("weight")
-        by_neuron = weight if isinstance(projection, Conv1D) else weight.T  # GPT-2 stores it transposed
-        return by_neuron[indices(features, self.device), None]
+        return linear_weight(projection).T[indices(features, self.device), None]
 
     def fingerprint(self) -> str:
         return f"neurons of {self.checkpoint.shape}"
