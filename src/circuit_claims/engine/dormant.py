@@ -37,13 +37,10 @@ def dormant_runs(engine: FastEngine, grid: Grid, places: Runs, firsts: Nodes) ->
     is_zero = dict(zip(read, _are_zero(engine, sequences, places.targets, firsts), strict=True))
 
     dormant = np.empty((len(places), len(firsts), grid.shape[-1]), bool)
+    amount_is_zero = np.array(grid.scales or grid.values) == 0
     for place, (origin, origins) in enumerate(zip(edited, donors, strict=True)):
-        wanted_is_zero = np.array(grid.scales or grid.values) == 0
-        if grid.scales:
-            wanted_is_zero = (
-                wanted_is_zero | np.all([is_zero[each] for each in origins or [origin]], 0)[:, None]
-            )
-        dormant[place] = is_zero[origin][:, None] & wanted_is_zero
+        scales_a_zero = np.all([is_zero[each] for each in origins or [origin]], 0) & bool(grid.scales)
+        dormant[place] = is_zero[origin][:, None] & (scales_a_zero[:, None] | amount_is_zero)
     return dormant.reshape(len(grid.prompts), len(grid.positions), *dormant.shape[1:]).swapaxes(1, 2)
 
 
