@@ -146,7 +146,7 @@ class Round:
         self.frozen = np.array(tree.frozen).astype(bool)
         self.longest = int(self.position[self.first :].max()) + 1
         """The length of the longest sequence that ends in this round."""
-        order = np.lexsort((self._heads(), self._start[self.first :]))
+        order = np.lexsort((self._earliest(), self._start[self.first :]))
         self.nodes: Nodes = order + self.first
         self._rows = np.argsort(order)
         self._row_starts = self._start[self.nodes]
@@ -159,13 +159,13 @@ class Round:
         self.positions = self.upload(self.position[self.nodes])
         self._table_rows: dict[int, Tensor] = {}
 
-    def _heads(self) -> Nodes:
+    def _earliest(self) -> Nodes:
         """Each new node's earliest ancestor among the new. In their order, an answer's tokens are neighbours."""
         parents = self.parent[self.first :] - self.first
-        heads: Nodes = np.where(parents < 0, np.arange(len(parents)), parents)
+        earliest: Nodes = np.where(parents < 0, np.arange(len(parents)), parents)
         for _ in range(self.longest.bit_length()):
-            heads = heads[heads]  # twice as far
-        return heads
+            earliest = earliest[earliest]  # twice as far
+        return earliest
 
     def upload(self, numbers: NDArray[Any]) -> Tensor:
         return upload(numbers, self.tree.device)
