@@ -31,35 +31,41 @@ class Listing(NamedTuple):
 
 
 class Placement(Typed):
-    """Where a study's edits act, and for how long."""
+    """Where a study's edits act, for how long, and how hard."""
 
     at: Literal["last", "member"]
     """The prompt's last token, or the member's."""
     lasting: bool = False
     """Whether they are made at each token of the answer too."""
+    scale: float = 2.0
+    """The injection's, as a multiple of the donors' activations."""
 
 
-class Quality(Typed):
-    """How well the search did, by its own test."""
+class Search(Typed):
+    """How `discover` chose the features, and how well they did in its own test."""
 
+    method: Literal["blind", "fitted"] = "fitted"
+    """From activations alone; or, in release 0.3, which did not write this key, trained to produce the swap."""
+    size: PositiveInt | None = None
+    """The most features that a group could have."""
     right: _Index
     members: _Index
     """Of the members that it looked at, `right` have the right answer unedited."""
     worked: _Index
     swaps: _Index
     left_out: tuple[Name, ...] = ()
-    """The swaps are of these members, on which it did not train. With none, they are of those on which it did."""
+    """The swaps are of these members, with features chosen without them. With none, of those that chose them."""
 
 
 class ForStudy(Typed):
     supernodes: Supernodes = {}
     seen: tuple[Name, ...] = ()
     """Members that were looked at when the features were chosen."""
-    donors: dict[Name, Name] = {}
-    """For each supernode, the member from which its activations are taken, where the study leaves a choice."""
+    donors: dict[Name, Name | Annotated[tuple[Name, ...], Field(min_length=1)]] = {}
+    """For each supernode, the members whose mean activations are injected, where the study leaves a choice."""
     edit: Placement | None = None
     """That for which the features were found. With one, `donors` count wherever the study names none."""
-    search: Quality | None = None
+    search: Search | None = None
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:

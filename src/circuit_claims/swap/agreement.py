@@ -22,15 +22,16 @@ def conditions(lab: Lab, member: str) -> dict[str, Result]:
     study = method.study
     results: dict[str, Result] = {each.label: trial(lab, member, each) for each in method.conditions(member)}
     for group in study.others(member):
-        if (donor := method.donor(group)) not in study.members:
-            [results[label("donor", donor)]] = lab.measure([_clean(method, donor, group)])
+        if untested := [donor for donor in method.donors(group) if donor not in study.members]:
+            measured = lab.measure(_clean(method, donor, group) for donor in untested)
+            results |= {label("donor", donor): each for donor, each in zip(untested, measured, strict=True)}
     return results
 
 
 def donors(lab: Lab, member: str) -> dict[str, dict[str, Result]]:
     """The baselines of the tested members from which this one's swaps take their activations."""
     method = experiment(lab)
-    names = (method.donor(group) for group in method.study.others(member))
+    names = (donor for group in method.study.others(member) for donor in method.donors(group))
     return {name: {BASELINE.label: trial(lab, name)} for name in names if name in method.study.members}
 
 
@@ -58,7 +59,7 @@ def engines_agree(lab: Lab) -> Outcome:
             watch = method.request(member, "", (), watch=method.watch(groups)).watch
             requests.append(method.under(member, condition).model_copy(update={"watch": watch}))
     requests.append(requests[-1].model_copy(update={"attention": "free", "condition": "free attention"}))
-    requests += [_clean(method, method.donor(group), group) for group in groups]
+    requests += [_clean(method, method.donors(group)[0], group) for group in groups]
 
     def measure() -> dict[str, list[drift.Outline]]:
         loaded = lab.engines.loaded.name if lab.engines.loaded else "fast"

@@ -14,6 +14,8 @@ from circuit_claims.swap.study import SwapStudy, as_swap_study, fill, up_to_memb
 NEURON_RATIO = 0.5
 """Neurons are never zero: they count as off at under this share of their strength where they are on."""
 Edits = tuple[Edit | Steer, ...]
+Donors = tuple[str, ...]
+"""Members. An injection takes their mean activations."""
 
 
 def label(*parts: str | float) -> str:
@@ -60,14 +62,21 @@ class Experiment:
         self._watches = {
             group: Watch(name=group, features=subject.supernode(group)) for group in study.groups
         }
-        self._edits: dict[tuple[tuple[Feature, ...], float, str | None], Edits] = {}
+        self._edits: dict[tuple[tuple[Feature, ...], float, Donors], Edits] = {}
+        self._donors: dict[str, Donors] = {}
 
-    def donor(self, group: str) -> str:
-        return self.study.donor(group, self.subject)
+    def donors(self, group: str) -> Donors:
+        if group not in self._donors:
+            self._donors[group] = self.study.donors_of(group, self.subject)
+        return self._donors[group]
 
     def position(self, member: str, template: str | None = None) -> Position:
         """Where the member's prompt is edited and watched."""
         return position_of(self.placement, template or self.study.template, member)
+
+    def as_far_as_edited(self, member: str) -> str:
+        """The member's prompt, cut off so that its last token is the one that is edited."""
+        return (up_to_member if self.placement.at == "member" else fill)(self.study.template, member)
 
     def varied(self, **found: object) -> "Experiment":
         """With other supernodes, donors or edit than the subject's."""
@@ -75,28 +84,30 @@ class Experiment:
 
     def negation(self, group: str, scale: float | None = None, of: Sequence[Feature] | None = None) -> Edits:
         """`of` are features to edit in place of the group's supernode."""
-        return self._edit(group, of, self.study.scales.negate if scale is None else scale, None)
+        return self._edit(group, of, self.study.scales.negate if scale is None else scale, ())
 
     def injection(
-        self, group: str, scale: float | None = None, of: Sequence[Feature] | None = None, donor: str = ""
+        self, group: str, scale: float | None = None, of: Sequence[Feature] | None = None, donors: Donors = ()
     ) -> Edits:
-        scale = self.study.scales.inject if scale is None else scale
-        return self._edit(group, of, scale, donor or self.donor(group))
+        scale = self.placement.scale if scale is None else scale
+        return self._edit(group, of, scale, donors or self.donors(group))
 
-    def _edit(self, group: str, of: Sequence[Feature] | None, scale: float, donor: str | None) -> Edits:
+    def _edit(self, group: str, of: Sequence[Feature] | None, scale: float, donors: Donors) -> Edits:
         features = tuple(self.subject.supernode(group) if of is None else of)
-        if (features, scale, donor) not in self._edits:
-            self._edits[features, scale, donor] = (self.edit(features, scale, donor),) if features else ()
-        return self._edits[features, scale, donor]
+        if (features, scale, donors) not in self._edits:
+            self._edits[features, scale, donors] = (self.edit(features, scale, donors),) if features else ()
+        return self._edits[features, scale, donors]
 
-    def edit(self, features: tuple[Feature, ...], scale: float, donor: str | None) -> Edit:
-        """To `scale` times their activations on the member itself, or on the member `donor`."""
-        return Edit(
-            features=features,
-            scale=scale,
-            donor=donor and self.study.prompt(donor),
-            donor_position=self.position(donor) if donor and self.placement.at == "member" else None,
-            lasting=self.placement.lasting,
+    def edit(self, features: tuple[Feature, ...], scale: float, donors: Donors) -> Edit:
+        """To `scale` times their mean activations on `donors`, or with none on the member itself."""
+        source: dict[str, object] = {}
+        if len(donors) > 1:  # a mean is read at one position, so each prompt has to end there
+            source = {"donor": tuple(map(self.as_far_as_edited, donors)), "donor_position": -1}
+        elif donors:
+            position = self.position(*donors) if self.placement.at == "member" else None
+            source = {"donor": self.study.prompt(*donors), "donor_position": position}
+        return Edit.model_validate(
+            {"features": features, "scale": scale, "lasting": self.placement.lasting} | source
         )
 
     def swap(self, own: str, other: str) -> Edits:

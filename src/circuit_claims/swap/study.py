@@ -64,7 +64,8 @@ class Group(Typed):
 
 class Scales(Typed):
     negate: float = -2.0
-    inject: float = 2.0
+    inject: float | None = None
+    """By default the one that `discover` chose, or else the post's."""
 
 
 class Attribute(Typed):
@@ -97,9 +98,9 @@ class SwapStudy(Study):
     scales: Scales = Scales()
     donors: dict[Name, Name] = {}
     choose_donors: bool = False
-    """Donors that are not named are discovery members: the one that `discover` chose, else the first."""
+    """Donors that are not named are discovery members: those that `discover` chose, else the first."""
     edit: Literal["post"] | None = None
-    """Pins the post's edit, whatever the subject chose: at the last token, for that token alone."""
+    """Pins the post's edit, whatever the subject chose: at the last token alone, from one donor."""
     templates: dict[Name, Template] = {}
     attributes: dict[Name, Attribute] = {}
     variation: Variation | None = None
@@ -157,7 +158,7 @@ class SwapStudy(Study):
         """Then every request scores each group's answer, and controls that take hundreds of edits a pair run."""
         return len(self.groups) <= FEW_GROUPS
 
-    @property
+    @cached_property
     def looked_at(self) -> dict[str, tuple[str, ...]]:
         """By `discover`. A group with no discovery members lends the first half of its tested ones."""
         return {n: g.discovery or g.members[: (len(g.members) + 1) // 2] for n, g in self.groups.items()}
@@ -180,11 +181,12 @@ class SwapStudy(Study):
         return self.conflicts(original) + ([f"members (it drops {', '.join(dropped)})"] if dropped else [])
 
     def _meanings(self) -> dict[str, object]:
-        meanings: dict[str, object] = {"template": self.template, "scales": self.scales}
+        scales = self.scales.negate, self.placement(ForStudy()).scale
+        meanings: dict[str, object] = {"template": self.template, "scales": scales}
         meanings |= {"fallback": set(self.fallback)} if self.fallback else {}
         meanings |= {"variation": self.variation} if self.variation else {}
         for name, group in self.groups.items():
-            meanings |= {f"the answer of {name}": group.answer, f"the donor of {name}": self.donor(name)}
+            meanings |= {f"the answer of {name}": group.answer, f"the donor of {name}": self.donors_of(name)}
             meanings |= {f"the group of {member}": name for member in group.members + group.held_out}
         meanings |= {f"templates.{name}": template for name, template in self.templates.items()}
         return meanings | {f"attributes.{name}": attribute for name, attribute in self.attributes.items()}
@@ -193,43 +195,47 @@ class SwapStudy(Study):
         return fill(self.template, member)
 
     def placement(self, found: ForStudy) -> Placement:
-        return POSTS_EDIT if self.edit else found.edit or POSTS_EDIT
-
-    def fixed_donor(self, group: str) -> str | None:
-        """None where a search may choose one."""
-        is_open = group not in self.donors and (self.choose_donors or not self.edit)
-        return None if is_open and self.groups[group].discovery else self.donor(group)
-
-    def donor(self, group: str, found: ForStudy | None = None) -> str:
         """The subject's choice counts only where the study leaves one."""
-        members, discovery = self.groups[group].members, self.groups[group].discovery
+        chosen = POSTS_EDIT if self.edit else found.edit or POSTS_EDIT
+        return (
+            chosen if self.scales.inject is None else chosen.model_copy(update={"scale": self.scales.inject})
+        )
+
+    def leaves_donors_open(self, group: str) -> bool:
+        return group not in self.donors and (self.choose_donors or not self.edit)
+
+    def donors_of(self, group: str, found: ForStudy | None = None) -> tuple[str, ...]:
+        """The members whose mean activations are injected."""
         if group in self.donors:
-            return self.donors[group]
-        if (
-            found
-            and found.donors.get(group) in discovery
-            and (self.choose_donors or (found.edit and not self.edit))
-        ):
-            return found.donors[group]
-        return discovery[0] if self.choose_donors and discovery else members[0]
+            return (self.donors[group],)
+        if found and self.leaves_donors_open(group) and (self.choose_donors or found.edit):
+            named = found.donors.get(group, ())
+            chosen = (named,) if isinstance(named, str) else named
+            if known := tuple(donor for donor in chosen if donor in self.looked_at[group]):
+                return known[:1] if self.edit else known
+        return (self.looked_at[group] if self.choose_donors else self.groups[group].members)[:1]
 
     def caveats(self, subject: Subject) -> list[str]:
         used, search, caveats = self.placement(subject), subject.search, []
-        if used != POSTS_EDIT:
-            caveats.append(f"the edit is not the post's: it {describe_placement(used)}")
-        if subject.edit and subject.edit != used:
-            caveats.append(
-                f"the features were found for another edit, which {describe_placement(subject.edit)}"
-            )
+        has_means = any(len(self.donors_of(group, subject)) > 1 for group in self.groups)
+        if used != self.placement(ForStudy()) or has_means:
+            caveats.append(f"the edit is not the post's: it {describe_edit(used, has_means)}")
+        if subject.edit and (subject.edit.at, subject.edit.lasting) != (used.at, used.lasting):
+            caveats.append(f"the features were found for another edit, which {describe_edit(subject.edit)}")
         if search and search.worked < GOOD_SEARCH * search.swaps:
             caveats.append(f"only {search.worked} of the search's own {search.swaps} swaps worked")
         return caveats
 
 
-def describe_placement(placement: Placement) -> str:
+def describe_edit(placement: Placement, has_means: bool = False) -> str:
     """What the edit does, beginning with a verb."""
-    where = "the member's last token" if placement.at == "member" else "the last token"
-    return f"acts at {where}" + (" and lasts through the answer" if placement.lasting else "")
+    parts = ["acts at " + ("the member's last token" if placement.at == "member" else "the last token")]
+    if placement.lasting:
+        parts.append("lasts through the answer")
+    if has_means or placement.scale != POSTS_EDIT.scale:
+        source = "the donors' mean" if has_means else "the donor's activations"
+        parts.append(f"injects {placement.scale:g} times {source}")
+    return " and ".join(parts)
 
 
 def _no_repeats(lists: Mapping[str, Iterable[str]], fix: str) -> None:

@@ -8,18 +8,19 @@ from circuit_claims.lab.result import Result
 from circuit_claims.spec.request import Feature, Request
 from circuit_claims.swap.experiment import Edits, Experiment, experiment, label
 from circuit_claims.swap.rules import favours, require_task
-from circuit_claims.swap.study import Scales
 from circuit_claims.swap.trial import Side
 
 
-def _negations(scales: Scales) -> list[float]:
+def _negations(method: Experiment) -> list[float]:
     """Scales of the own supernode, where 1 is no edit."""
-    return [1.0, 0.0, scales.negate / 2, scales.negate, scales.negate * 2]
+    usual = method.study.scales.negate
+    return [1.0, 0.0, usual / 2, usual, usual * 2]
 
 
-def _injections(scales: Scales) -> list[float]:
+def _injections(method: Experiment) -> list[float]:
     """Scales of the other supernode, where 0 is no edit."""
-    return [0.0, scales.inject / 2, scales.inject, scales.inject * 1.5, scales.inject * 2]
+    usual = method.placement.scale
+    return [0.0, usual / 2, usual, usual * 1.5, usual * 2]
 
 
 def _swapped_features(method: Experiment, member: str, other: str) -> dict[str, Feature]:
@@ -30,7 +31,7 @@ def _swapped_features(method: Experiment, member: str, other: str) -> dict[str, 
 def _requests(method: Experiment, member: str, other: str) -> list[Request]:
     study, own = method.study, method.study.members[member]
     edits: dict[str, Edits] = {}
-    for negate, inject in product(_negations(study.scales), _injections(study.scales)):
+    for negate, inject in product(_negations(method), _injections(method)):
         injection = method.injection(other, inject) if inject else ()
         edits[label("dose", other, negate, inject)] = method.negation(own, negate) + injection
     for name, gone in _swapped_features(method, member, other).items():
@@ -39,7 +40,7 @@ def _requests(method: Experiment, member: str, other: str) -> list[Request]:
             other, of=theirs
         )
     for donor in study.groups[other].members:
-        edits[label("donor", other, donor)] = method.negation(own) + method.injection(other, donor=donor)
+        edits[label("donor", other, donor)] = method.negation(own) + method.injection(other, donors=(donor,))
     free = method.request(member, label("free", other), method.swap(own, other), other, attention="free")
     return [*(method.request(member, name, each, other) for name, each in edits.items()), free]
 
@@ -56,9 +57,9 @@ def rises_with_dose(lab: Lab, member: str, other: Side) -> Outcome:
     def at(negate: float, inject: float) -> Result:
         return _results(lab)[member, label("dose", other.name, negate, inject)]
 
-    scales = experiment(lab).study.scales
-    negations, injections = _negations(scales), _injections(scales)
-    doses = [at(scales.negate, inject) for inject in injections[:3]]
+    method = experiment(lab)
+    negations, injections = _negations(method), _injections(method)
+    doses = [at(method.study.scales.negate, inject) for inject in injections[:3]]
     steps = [favours(more, less, other.answer, "") for less, more in pairwise(doses)]
     rule = f"the margin of {other.answer} rises from no injection to half the dose, and again to the whole"
     swapped = [
@@ -68,7 +69,7 @@ def rises_with_dose(lab: Lab, member: str, other: Side) -> Outcome:
 
 
 def inject_alone(lab: Lab, member: str, other: Side) -> Result:
-    return _results(lab)[member, label("dose", other.name, 1.0, experiment(lab).study.scales.inject)]
+    return _results(lab)[member, label("dose", other.name, 1.0, experiment(lab).placement.scale)]
 
 
 def leave_one_out(lab: Lab, member: str, other: Side) -> dict[str, Result]:

@@ -15,8 +15,7 @@ from circuit_claims.models.architectures import OUTPUT_HOOKS
 from circuit_claims.models.tokens import Tokens
 from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Edit, Feature, Request, Steer
-from circuit_claims.swap.experiment import Condition, Edits, Experiment, label
-from circuit_claims.swap.study import fill, up_to_member
+from circuit_claims.swap.experiment import Condition, Donors, Edits, Experiment, label
 
 
 class Change(NamedTuple):
@@ -27,54 +26,58 @@ class Change(NamedTuple):
 
 
 class Matcher:
-    """Knows every feature's clean activation, in the supernodes' layers, on each member and donor."""
+    """Knows every feature's clean activation, in the supernodes' layers, on each member and each group's donors."""
 
     def __init__(self, engine: FastEngine, method: Experiment) -> None:
         self.method, study = method, method.study
-        names = list(dict.fromkeys([*study.members, *map(method.donor, study.groups)]))
+        sources = list(
+            dict.fromkeys([*((member,) for member in study.members), *map(method.donors, study.groups)])
+        )
+        names = list(dict.fromkeys(name for source in sources for name in source))
         self._engine = engine
         self._taken = {f for group in study.groups for f in method.subject.supernode(group)}
         self._activations, self._directions, self._columns = {}, {}, {}
-        self._row = {name: i for i, name in enumerate(names)}
+        self._row = {source: i for i, source in enumerate(sources)}
         layers = method.subject.layers
         for layer, activations in engine.activations([*map(self._tokens, names)], layers) if layers else ():
             features = sorted(
                 {*activations.any(0).nonzero()[:, 0].tolist()} | {i for at, i in self._taken if at == layer}
             )
             self._columns[layer] = {feature: column for column, feature in enumerate(features)}
-            self._activations[layer] = activations[:, features].numpy()
+            by_name = dict(zip(names, activations[:, features].numpy(), strict=True))
+            self._activations[layer] = np.array([np.mean([by_name[n] for n in each], 0) for each in sources])
             self._directions[layer] = engine.directions(layer, features).numpy()
-        self._pools: dict[tuple[int, str], list[int]] = {}
+        self._pools: dict[tuple[int, Donors], list[int]] = {}
         self._means: dict[tuple[int, tuple[str, ...]], np.ndarray] = {}
 
     def _tokens(self, member: str) -> Tokens:
         """Of its prompt, up to where that is edited."""
         return self._engine.vocabulary.up_to(self.method.study.prompt(member), self.method.position(member))
 
-    def _written(self, layer: int, features: Sequence[int], member: str) -> np.ndarray:
-        """What these features write, at their clean activations on `member`."""
+    def _written(self, layer: int, features: Sequence[int], source: Donors) -> np.ndarray:
+        """What these features write, at their mean clean activations on `source`."""
         columns = [self._columns[layer][feature] for feature in features]
         written: np.ndarray = (
-            self._activations[layer][self._row[member], columns] @ self._directions[layer][columns]
+            self._activations[layer][self._row[source], columns] @ self._directions[layer][columns]
         )
         return written
 
-    def vectors(self, group: str, member: str, source: str, scale: float) -> dict[int, Change]:
+    def vectors(self, group: str, member: str, source: Donors, scale: float) -> dict[int, Change]:
         """By layer, for an edit that sets the supernode to `scale` times its activations on `source`."""
         changed: dict[int, list[int]] = defaultdict(list)
         for layer, feature in self.method.subject.supernode(group):
             column = self._activations[layer][:, self._columns[layer][feature]]
-            if scale * column[self._row[source]] != column[self._row[member]]:
+            if scale * column[self._row[source]] != column[self._row[member,]]:
                 changed[layer].append(feature)
         return {
             layer: Change(
                 len(features),
-                scale * self._written(layer, features, source) - self._written(layer, features, member),
+                scale * self._written(layer, features, source) - self._written(layer, features, (member,)),
             )
             for layer, features in changed.items()
         }
 
-    def _pool(self, layer: int, source: str) -> list[int]:
+    def _pool(self, layer: int, source: Donors) -> list[int]:
         if (layer, source) not in self._pools:
             row = self._activations[layer][self._row[source]]
             columns = self._columns[layer].items()
@@ -85,7 +88,7 @@ class Matcher:
         self,
         sizes: dict[int, Change],
         member: str,
-        source: str,
+        source: Donors,
         rng: random.Random,
         avoid: Collection[Feature],
     ) -> Edits | None:
@@ -96,31 +99,31 @@ class Matcher:
             if len(pool) < count:
                 return None
             features = sorted(rng.sample(pool, count))
-            target, current = (self._written(layer, features, name) for name in (source, member))
+            target, current = (self._written(layer, features, name) for name in (source, (member,)))
             # Solves |scale * target - current| = |vector|: the lower root negates, the upper injects.
             a, b = float(target @ target), float(target @ current)
             c = float(current @ current - vector @ vector)
             if a == 0 or b * b < a * c:
                 return None
-            scale = (b + math.copysign(math.sqrt(b * b - a * c), -1 if source == member else 1)) / a
-            donor = None if source == member else source
-            edits.append(self.method.edit(tuple((layer, f) for f in features), round(scale, 3), donor))
+            scale = (b + math.copysign(math.sqrt(b * b - a * c), -1 if source == (member,) else 1)) / a
+            donors = () if source == (member,) else source
+            edits.append(self.method.edit(tuple((layer, f) for f in features), round(scale, 3), donors))
         return tuple(edits)
 
     def random_requests(self, draws: int) -> list[Request]:
         method, requests = self.method, []
         for member, own in method.study.members.items():
-            negation = self.vectors(own, member, member, method.study.scales.negate)
+            negation = self.vectors(own, member, (member,), method.study.scales.negate)
             for group in method.study.groups:
-                rng, donor = random.Random(f"{SEED}:{member}:{group}"), method.donor(group)
+                rng, donors = random.Random(f"{SEED}:{member}:{group}"), method.donors(group)
                 injection = (
-                    {} if group == own else self.vectors(group, member, donor, method.study.scales.inject)
+                    {} if group == own else self.vectors(group, member, donors, method.placement.scale)
                 )
                 drawn: list[Edits] = []
                 for _ in range(draws * 10):
-                    first = self.draw(negation, member, member, rng, ())
+                    first = self.draw(negation, member, (member,), rng, ())
                     used = {f for edit in first or () if isinstance(edit, Edit) for f in edit.features}
-                    second = self.draw(injection, member, donor, rng, used)
+                    second = self.draw(injection, member, donors, rng, used)
                     if first is not None and second is not None and first + second:
                         drawn.append(first + second)
                     if len(drawn) == draws:
@@ -172,16 +175,15 @@ class Matcher:
     def mean_difference_requests(self) -> list[Request]:
         """The means are over discovery members, or where a study has none over the tested ones."""
         method, requests, scales = self.method, [], self._output_scales()
-        as_far_as_edited = up_to_member if method.placement.at == "member" else fill
         prompts = {
-            n: tuple(as_far_as_edited(method.study.template, m) for m in g.discovery or g.members)
+            n: tuple(map(method.as_far_as_edited, g.discovery or g.members))
             for n, g in method.study.groups.items()
         }
         for member, other in method.study.pairs:
             own = method.study.members[member]
             parts = [
-                self.vectors(own, member, member, method.study.scales.negate),
-                self.vectors(other, member, method.donor(other), method.study.scales.inject),
+                self.vectors(own, member, (member,), method.study.scales.negate),
+                self.vectors(other, member, method.donors(other), method.placement.scale),
             ]
             steers = []
             for layer in sorted({layer for part in parts for layer in part}):

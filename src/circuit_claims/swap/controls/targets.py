@@ -12,7 +12,6 @@ from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request, Steer
 from circuit_claims.swap.controls.world import RESAMPLES, Swaps, interval, swaps, unscored
 from circuit_claims.swap.experiment import experiment, label
-from circuit_claims.swap.study import POSTS_EDIT
 from circuit_claims.swap.trial import trial
 
 if TYPE_CHECKING:
@@ -63,20 +62,18 @@ def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:
         sources[target] = random.Random(f"{SEED}:{target}").sample(others, min(PROBES, len(others)))
 
     def patches(_: "FastEngine") -> list[Request]:
-        """A share of the whole difference between the donor's MLP outputs and the member's."""
+        """A share of the whole difference between the donors' MLP outputs and the member's."""
         method, requests = experiment(lab), []
-        at_last = method.varied(edit=POSTS_EDIT)
         for target, members in sources.items():
             for member in members:
-                toward, away = (study.prompt(method.donor(target)),), (study.prompt(member),)
+                toward = tuple(map(method.as_far_as_edited, method.donors(target)))
+                away = (method.as_far_as_edited(member),)
                 for share in SHARES:
                     edits = tuple(
                         Steer(layer=layer, scale=share, toward=toward, away=away)
                         for layer in lab.subject.layers
                     )
-                    requests.append(
-                        at_last.request(member, label("patch", target, str(share)), edits, target)
-                    )
+                    requests.append(method.request(member, label("patch", target, str(share)), edits, target))
         return requests
 
     def dictionary() -> dict[str, list[float | None]]:

@@ -40,7 +40,7 @@ class Swaps:
     confounded: int
     ours: Reached
     posts: Reached | None
-    """With the post's edit, if the subject has another."""
+    """With the post's edit, if the subject's is a lasting one."""
 
 
 def swaps(lab: Lab) -> Swaps:
@@ -57,7 +57,7 @@ def unscored(lab: Lab) -> tuple[str, ...]:
 
 def _swaps(lab: Lab) -> Swaps:
     method = experiment(lab)
-    study, posts = method.study, method.varied(edit=POSTS_EDIT) if method.placement != POSTS_EDIT else None
+    study, posts = method.study, method.varied(edit=POSTS_EDIT) if method.placement.lasting else None
     members = [m for m, own in study.members.items() if not study.groups[own].development]
     members = [member for member in members if trial(lab, member).is_right()]
     groups = list(dict.fromkeys(study.members[member] for member in members))

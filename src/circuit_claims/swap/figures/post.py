@@ -68,7 +68,7 @@ def figures(run: Run, study: SwapStudy) -> Iterator[Drawing]:
     for member, other in cases.headline(study):
         rows = pick([(member, BASELINE), (member, Condition("swap", other))])
         if len(pair := [row for row in rows if not row.printed]) == 2:
-            yield _diagram(study, *pair)
+            yield _diagram(study, study.placement(run.resolved_subject).scale, *pair)
     clean = pick((member, BASELINE) for member in study.members)
     negated = pick((member, Condition("negate", own)) for member, own in study.members.items())
     spared = pick((member, Condition("negate", other)) for member, other in study.pairs)
@@ -183,7 +183,7 @@ def _activations(rows: list[_Row], signed: bool) -> Drawing:
             ax.axvline(start, color=d.INK, linewidth=1)
         start += len(watch.features)
     size = "Absolute activation" if signed else "Activation"
-    caption = f"{size} of each feature (layer/index) at the last token. The palest is zero."
+    caption = f"{size} of each feature (layer/index) at the token that is edited. The palest is zero."
     return d.finish(ax, "activations", caption, "fires", "selective")
 
 
@@ -193,14 +193,14 @@ def _number(activation: float) -> str:
     return f"{activation:.2g}" if activation else ""
 
 
-def _diagram(study: SwapStudy, before: _Row, after: _Row) -> Drawing:
+def _diagram(study: SwapStudy, inject: float, before: _Row, after: _Row) -> Drawing:
     own, other = study.members[before.member], after.condition.group
     ax = d.axes(2.9, left=0.15, bottom=0.05, top=0.05)
     ax.set(xlim=(0, 2), ylim=(11.6, -1.6))
     ax.set_axis_off()
     edited = {
         own: f"set to {study.scales.negate:g} \u00d7 clean",
-        other: f"set to {study.scales.inject:+g} \u00d7 donor",
+        other: f"set to {inject:+g} \u00d7 donor",
     }
     activations = before.measurement.activations
     clean = {group: f"activation {sum(map(abs, activations.get(group, ()))):.0f}" for group in edited}
