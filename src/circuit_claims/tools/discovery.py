@@ -10,9 +10,9 @@ from circuit_claims.files import as_text, explained
 from circuit_claims.lab.result import describe_prediction
 from circuit_claims.spec.subject import ForStudy, Subject
 from circuit_claims.swap.search.discover import discover
-from circuit_claims.swap.search.examples import Baselines, measure_baselines
-from circuit_claims.swap.search.settings import Settings
-from circuit_claims.swap.study import GOOD_SEARCH, POSTS_EDIT, SwapStudy, describe_placement, fill
+from circuit_claims.swap.search.members import Baselines, known, measure_baselines
+from circuit_claims.swap.search.settings import SearchOptions
+from circuit_claims.swap.study import GOOD_SEARCH, POSTS_EDIT, SwapStudy, describe_edit, fill
 from circuit_claims.tools.neuronpedia import read_supernodes
 from circuit_claims.tools.subject_file import write_subject
 from circuit_claims.views.words import printable
@@ -37,7 +37,7 @@ def write_found(arguments: Namespace, study: SwapStudy, source: Subject) -> None
             _say(line)
         found = {"supernodes": picked.supernodes}
     else:
-        found = dict(_search(engine, study, Settings(arguments.features, arguments.contrasts)))
+        found = dict(_search(engine, study, SearchOptions(arguments.features, arguments.contrasts)))
     pinned = {"model": engine.checkpoint.repository.pinned(), "transcoders": engine.dictionary.pinned()}
     note = source.note if source.transcoders and not arguments.transcoders else engine.dictionary.caveat()
     with explained(arguments.out):
@@ -50,15 +50,15 @@ def write_found(arguments: Namespace, study: SwapStudy, source: Subject) -> None
     print(f"Test them with: {shlex.join(command)}")
 
 
-def _search(engine: FastEngine, study: SwapStudy, settings: Settings) -> ForStudy:
+def _search(engine: FastEngine, study: SwapStudy, options: SearchOptions) -> ForStudy:
     """Raises if there is nothing worth writing."""
-    if settings.contrasts and not study.contrasts:
+    if options.contrasts and not study.contrasts:
         raise ClaimsError(f"study {study.name}: contrasts: is missing: list members of no group there")
     _warn_of_answers_in_the_template(study)
     baselines = measure_baselines(engine, study)
     _report_baselines(baselines, study, engine.checkpoint.name)
-    found = discover(engine, study, baselines, settings)
-    _report_search(found, list(baselines.answers))
+    found = discover(engine, study, baselines.right, options)
+    _report_search(found, study, list(known(study, baselines.right)))
     return found
 
 
@@ -73,10 +73,10 @@ def _warn_of_answers_in_the_template(study: SwapStudy) -> None:
 
 
 def _report_baselines(baselines: Baselines, study: SwapStudy, model: str) -> None:
-    known = list(baselines.answers)
-    if len(known) < 2:
+    groups = list(known(study, baselines.right))
+    if len(groups) < 2:
         wrong = next(each for each in baselines.measured if each.member not in baselines.right)
-        which = f"only the answers of {known[0]}" if known else "no discovery member's answer"
+        which = f"only the answers of {groups[0]}" if groups else "no discovery member's answer"
         raise ClaimsError(
             f"{model} gets {which} right, so there is nothing to swap: on {wrong.prompt!r} it "
             f"{describe_prediction(wrong)}. Try another template or model"
@@ -84,22 +84,21 @@ def _report_baselines(baselines: Baselines, study: SwapStudy, model: str) -> Non
     _say(
         f"Baseline: {len(baselines.right)} of {len(baselines.measured)} discovery members get the right answer."
     )
-    if unknown := [group for group in study.groups if group not in known]:
+    if unknown := [group for group in study.groups if group not in groups]:
         named = ", ".join(unknown) if len(unknown) <= _LISTED else f"{len(unknown)} of the groups"
-        _say(f"None does in {named}, whose features will be untrained.")
+        _say(f"None does in {named}, whose features are chosen on wrong ones, and not tried.")
 
 
-def _report_search(found: ForStudy, known: list[str]) -> None:
+def _report_search(found: ForStudy, study: SwapStudy, groups: list[str]) -> None:
     search = found.search
     assert search
     assert found.edit
-    whose = f"{len(search.left_out)} members left out of training"
-    whose = (
-        whose if search.left_out else "the training members (a group needs three right ones to leave one out)"
-    )
+    whose = f"{len(search.left_out)} members, each left out of the choice in turn"
+    if not search.left_out:
+        whose = "the members that chose the features (a group needs two right ones to leave one out)"
     rate = f"{search.worked} of {search.swaps} swaps work ({search.worked / search.swaps:.0%}), on {whose}"
     if search.worked < _LEAST_THAT_WORKS * search.swaps:
-        empty = [group for group in known if not found.supernodes[group]]
+        empty = [group for group in groups if not found.supernodes[group]]
         cause = f" No feature is selective for {', '.join(empty[:_LISTED])}." if empty else ""
         raise ClaimsError(
             f"the search found nothing that works, and wrote no file: {rate}.{cause} "
@@ -108,9 +107,11 @@ def _report_search(found: ForStudy, known: list[str]) -> None:
     _say(f"Search: {rate}.")
     if search.worked < GOOD_SEARCH * search.swaps:
         _say("That is few, so a refutation may be about this search and not about the model.")
+    has_means = any(len(study.donors_of(group, found)) > 1 for group in study.groups)
+    is_the_posts = found.edit == POSTS_EDIT and not has_means
     _say(
-        f"Edit: it {describe_placement(found.edit)}"
-        + (", as the post's does." if found.edit == POSTS_EDIT else ".")
+        f"Edit: it {describe_edit(found.edit, has_means)}"
+        + (", as the post's does." if is_the_posts else ".")
     )
 
 

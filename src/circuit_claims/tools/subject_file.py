@@ -20,7 +20,10 @@ def write_subject(subject: Subject, path: Path) -> None:
         nearby = Path(os.path.relpath(reference, path.resolve().parent)).as_posix()
         return nearby if nearby.startswith(".") else f"./{nearby}"
 
-    write(path, tomlkit.dumps(subject.located(relative).model_dump(mode="json", exclude_defaults=True)))
+    table = subject.located(relative).model_dump(mode="json", exclude_defaults=True)
+    if subject.edit:
+        table["edit"]["scale"] = subject.edit.scale  # a choice is written down, even if it is the default
+    write(path, tomlkit.dumps(table))
 
 
 def _listing(case: Case, label: str) -> Listing | None:

@@ -77,17 +77,18 @@ def _discover(
     A member's baseline counts as right if it is in `true_to`. Judged by a false label, it would give that away.
     """
     from circuit_claims.swap.search.discover import discover
-    from circuit_claims.swap.search.examples import measure_baselines
-    from circuit_claims.swap.search.settings import Settings, usual_size
+    from circuit_claims.swap.search.members import measure_baselines
+    from circuit_claims.swap.search.settings import SearchOptions
 
     lab.need_every_layer(engine)
     baselines = lab.once(("baselines", *true_to.groups), lambda: measure_baselines(engine, true_to))
-    largest = max(map(len, lab.subject.supernodes.values()))
-    is_unusual = largest > usual_size(bool(lab.subject.transcoders))
-    return discover(engine, study, baselines, Settings(features=largest if is_unusual else None), only)
+    size, search = max(map(len, lab.subject.supernodes.values())), lab.subject.search
+    size, usual = (search and search.size) or size, SearchOptions().sizes(bool(lab.subject.transcoders))
+    is_unusual = size > max(usual) or bool(search and search.size and size not in usual)
+    return discover(engine, study, baselines.right, SearchOptions(size if is_unusual else None), only)
 
 
-def _shuffled(study: SwapStudy, seed: int) -> SwapStudy:
+def shuffled(study: SwapStudy, seed: int) -> SwapStudy:
     """Discovery members are dealt out like cards, so that no shuffle comes close to the true labels."""
     rng, names = random.Random(seed), list(study.groups)
     deck = [member for hand in study.looked_at.values() for member in rng.sample(hand, len(hand))]
@@ -95,7 +96,7 @@ def _shuffled(study: SwapStudy, seed: int) -> SwapStudy:
     groups = {
         n: Group(answer=study.groups[n].answer, members=hand, discovery=hand) for n, hand in hands.items()
     }
-    return study.varied(groups=groups, donors={})
+    return study.varied(groups=groups, donors={}, choose_donors=True)
 
 
 def beats_shuffled_labels(lab: Lab) -> Outcome:
@@ -107,15 +108,18 @@ def beats_shuffled_labels(lab: Lab) -> Outcome:
     def build(engine: "FastEngine") -> list[Request]:
         requests = []
         for shuffle in range(SHUFFLES):
-            found = _discover(lab, engine, _shuffled(study, SEED + shuffle), study)
+            dealt = shuffled(study, SEED + shuffle)
+            found = _discover(lab, engine, dealt, study)
             null = method.varied(supernodes=found.supernodes, edit=found.edit)
             for member, other in study.pairs:
-                donor = found.donors.get(other, method.donor(other))
-                edits = null.negation(study.members[member]) + null.injection(other, donor=donor)
+                donors = (
+                    dealt.donors_of(other, found) if study.leaves_donors_open(other) else method.donors(other)
+                )
+                edits = null.negation(study.members[member]) + null.injection(other, donors=donors)
                 requests.append(null.request(member, label("shuffled", shuffle, other), edits, other))
         return requests
 
-    results, real, shuffled, untested = lab.generated("shuffled labels", build), 0, [0] * SHUFFLES, []
+    results, real, by_chance, untested = lab.generated("shuffled labels", build), 0, [0] * SHUFFLES, []
     for member, other in study.pairs:
         target = study.groups[other].answer
         if already_gives(trial(lab, member), target):
@@ -123,9 +127,9 @@ def beats_shuffled_labels(lab: Lab) -> Outcome:
             continue
         real += trial(lab, member, Condition("swap", other)).predicts(target).holds
         for shuffle in range(SHUFFLES):
-            shuffled[shuffle] += results[member, label("shuffled", shuffle, other)].predicts(target).holds
-    observed = f"{real} swaps, against {', '.join(map(str, shuffled))} with shuffled labels"
-    outcome = exceeds(real, max(shuffled), "more swaps work than with any shuffle", observed)
+            by_chance[shuffle] += results[member, label("shuffled", shuffle, other)].predicts(target).holds
+    observed = f"{real} swaps, against {', '.join(map(str, by_chance))} with shuffled labels"
+    outcome = exceeds(real, max(by_chance), "more swaps work than with any shuffle", observed)
     return replace(outcome, untested=tuple(untested))
 
 
@@ -147,7 +151,7 @@ def outsider_swaps(lab: Lab, member: str) -> dict[str, Result | None]:
         theirs = study.varied(groups=groups, donors={}, choose_donors=True)
         found = _discover(lab, engine, theirs, theirs, method.placement)
         injections = {
-            name: method.injection(name, of=found.supernodes[name], donor=theirs.donor(name, found))
+            name: method.injection(name, of=found.supernodes[name], donors=theirs.donors_of(name, found))
             for name in study.outsiders
         }
         return [
