@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from circuit_claims.engine import blocks
 from circuit_claims.engine.tree import ROOT, Round, Tree
+from tests.kit.nodes import edited_node
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9).map(tuple), min_size=1, max_size=5)
 RUNS = st.lists(
@@ -43,7 +44,7 @@ def test_each_query_sees_its_ancestors_once_and_nothing_else(sequences, runs, wi
         path = paths[sequence % len(paths)]
         node = tree.parent[path[position % len(path)]]
         for twin in path[position % len(path) :]:
-            node = tree.edited(twin, node, start, frozen)
+            node = edited_node(tree, twin, node, start, frozen)
         ends.append(node)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_MOST_QUERIES", size)
@@ -57,7 +58,7 @@ def test_the_tokens_of_each_answer_are_neighbours():
     """So that a block gathers the keys of few answers."""
     tree = Tree(torch.device("cpu"))
     prompt = tree.path((1, 2))
-    steps = [np.array([tree.edited(prompt[1], prompt[0], 1, frozen=True) for _ in range(5)])]
+    steps = [np.array([edited_node(tree, prompt[1], prompt[0], 1, frozen=True) for _ in range(5)])]
     Round(tree)
     for token in (3, 4, 5):
         steps.append(tree.children(steps[-1], np.full(5, token)))

@@ -1,4 +1,4 @@
-"""Each family of model against plain transformers: answers, edits, every site, and rehearsals."""
+"""Each family of model against plain transformers: answers, edits, and every site."""
 
 from functools import cache, partial
 
@@ -14,8 +14,8 @@ from circuit_claims.engine.tree import ROOT, Round, Tree
 from circuit_claims.models.architectures import ARCHITECTURES
 from circuit_claims.spec.subject import Subject
 from tests.kit import tiny
+from tests.kit.nodes import edited_node
 from tests.kit.plain import assert_equal_with_and_without_edits, modules, plain
-from tests.kit.rehearsed import assert_rehearses
 
 FAMILIES = {kind: (kind, {}) for kind in ARCHITECTURES.keys() - {"gemma3"}} | {
     "gpt_neox, sequential": ("gpt_neox", {"use_parallel_residual": False}),
@@ -97,8 +97,8 @@ def test_each_site_reads_and_writes_as_a_forward_hook(neurons, family, layer):
     for hook in WRITABLE:
         site, tree = Site(layer, hook), Tree(engine.device)
         clean = tree.path(tokens)
-        edited = tree.edited(clean[position], clean[position - 1], site.start, frozen=False)
-        last = tree.edited(clean[-1], edited, site.start, frozen=False)
+        edited = edited_node(tree, clean[position], clean[position - 1], site.start, frozen=False)
+        last = edited_node(tree, clean[-1], edited, site.start, frozen=False)
         this_round = Round(tree)
         target, source, *ends = this_round.rows([edited, clean[donor], clean[-1], last]).tolist()
         resid = engine.network.run(this_round, {site: partial(patched, target=target, source=source)})
@@ -155,14 +155,3 @@ def test_a_round_whose_clean_twins_are_all_computed(neurons, family, edit):
             batch.ask([Query(1, tokens, ())], top=5),
         )
         assert (step.ids, step.top) == (expected.ids, pytest.approx(expected.top, abs=1e-4))
-
-
-@every_family
-@pytest.mark.parametrize("lasting", [False, True])
-def test_a_rehearsal_of_neuron_edits_equals_the_engine(neurons, family, lasting):
-    assert_rehearses(neurons(family), {1: [1, 2], 2: [3, 4, 5]}, lasting)
-
-
-@pytest.mark.parametrize("setup", sorted(tiny.SETUPS))
-def test_a_rehearsal_of_transcoder_edits_equals_the_engine(tiny_subject, setup):
-    assert_rehearses(FastEngine(tiny_subject(setup)), {0: [1, 2], 2: [3, 4, 5]}, lasting=True)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from circuit_claims import Edit, Patch, Request, Steer, Watch
 from circuit_claims.engine import attention, batch, network, patches, plan
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.engine.rehearsal import Change, Rehearsal, Take
 from circuit_claims.spec.subject import Subject
 from tests.kit import tiny
 from tests.kit.plain import plain
@@ -138,22 +137,3 @@ def watches_see_past_the_window(patch):
 def test_the_comparison_catches_each_mistake(pair, monkeypatch, mistake):
     mistake(monkeypatch)
     assert gap(*pair("gemma2"), [EVERYTHING]) > 30 * TOLERANCE
-
-
-@every_family
-def test_a_rehearsal_has_the_same_gradient(pair, kind):
-    engine, model = pair(kind)
-    features, answer, prompt = [(0, 7), (1, 3), (2, 4)], (40, 41, 42, 43), "some text"
-    weights = torch.tensor([0.3, 0.9, 0.5], requires_grad=True)
-    take = Take(engine.vocabulary.prompt(prompt), 3, answer, lasting=True)
-    rehearsal = Rehearsal(engine, {layer: [index] for layer, index in features}, [take])
-    everywhere = torch.ones(len(answer), len(features), device=engine.device)
-    [ours] = rehearsal.logprobs(
-        Change(weights.to(engine.device) * everywhere, -2 * everywhere, 0 * everywhere)
-    ).cpu()
-    request = Request(prompt=prompt, edits=[Edit(features=features, scale=-2, position=3, lasting=True)])
-    theirs = lens.Run(model, engine.vocabulary, request, answer, dict(zip(features, weights, strict=True)))
-    [gradient], [expected] = (torch.autograd.grad(y, weights) for y in (ours, theirs.logprob))
-    assert ours.item() == pytest.approx(theirs.logprob.item(), abs=TOLERANCE)
-    assert torch.allclose(gradient, expected, rtol=1e-3, atol=1e-5)
-    assert expected.abs().min() > 1e-4

@@ -16,7 +16,7 @@ LAYERS = {
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("rows", [0, 3, 20, 300])
-def test_a_replaced_layer_gives_the_same_values_and_gradient(monkeypatch, kind, dtype, rows):
+def test_a_replaced_layer_gives_the_same_values(monkeypatch, kind, dtype, rows):
     monkeypatch.setattr(products, "_WEIGHTS_WIDENED", 240)  # in parts, of which the last is short
     torch.manual_seed(0)
     layer = LAYERS[kind]().requires_grad_(False)
@@ -27,6 +27,3 @@ def test_a_replaced_layer_gives_the_same_values_and_gradient(monkeypatch, kind, 
     x = torch.randn(1, rows, 24, device="cpu").to(dtype)
     torch.testing.assert_close(model(x), layer(x))
     assert model[0].weight.data_ptr() == layer.weight.data_ptr()
-    if rows:
-        ours, theirs = (torch.autograd.grad(each(x.requires_grad_()).sum(), x)[0] for each in (model, layer))
-        torch.testing.assert_close(ours, theirs)

@@ -16,7 +16,6 @@ from circuit_claims.swap.experiment import Experiment
 from circuit_claims.swap.study import load_swap_study
 from tests.kit import planted, saes
 from tests.kit.hub import set_offline
-from tests.kit.rehearsed import assert_rehearses
 
 EXPECTED = json.loads((saes.SAELENS / "expected.json").read_text())
 COMMIT = "a" * 40
@@ -174,9 +173,3 @@ def test_an_mlp_that_writes_nothing_refutes_the_fit(verify, options):
     done = verify(*options, "--model", "zeroed")
     assert done.verdicts(1)["dictionary-fits"] == "refuted"
     assert "error" not in done.verdicts(1).values()
-
-
-@pytest.mark.parametrize("name", ["standard", "layer-norm", "gated", "topk-rescaled", "jumprelu"])
-def test_a_rehearsal_of_an_saes_edits_equals_the_engine(gpt2, name):
-    engine = saes.engine(gpt2, saes.SAELENS / name)
-    assert_rehearses(engine, {layer: range(6) for layer in engine.dictionary.layers}, lasting=True)

@@ -60,10 +60,10 @@ def hooked(model):
 
 
 class Run:
-    """The request's prompt and then `answer`. `weights` scale what edits of some features add."""
+    """The request's prompt and then `answer`."""
 
-    def __init__(self, lens, vocabulary, request, answer, weights=None):
-        self.lens, self.vocabulary, self.request, self.weights = lens, vocabulary, request, weights or {}
+    def __init__(self, lens, vocabulary, request, answer):
+        self.lens, self.vocabulary, self.request = lens, vocabulary, request
         self.prompt, self.steps = vocabulary.prompt(request.prompt), len(answer) - 1
         tokens = torch.tensor([self.prompt + answer[:-1]])
         _, self.clean = lens.run_with_cache(tokens)
@@ -142,7 +142,7 @@ class Run:
                 current = as_features(name, self.seen[name])[0, at, index]
                 value = edit.value if edit.scale is None else edit.scale * mean
                 amount = edit.add if value is None else value - current
-                tensor[0, at, index] += self.weights.get((hook.layer(), index), 1) * amount
+                tensor[0, at, index] += amount
         if direct:
             changed = tensor.clone()
             for (at, index), value in direct.items():

@@ -62,7 +62,6 @@ class TreeAttention:
         keys, values = tree.keep(layer, "keys", key), tree.keep(layer, "values", value)
         if layer in self._looks:
             self._looks[layer](query, keys, settings)
-        queries = tree.keep(layer, "queries", query) if tree.keeps_queries else query
         reach = min(settings.window or this_round.longest, this_round.longest)
         heads = Heads(query.shape[1], key.shape[1], reach)
         if heads not in self._plans:
@@ -71,10 +70,10 @@ class TreeAttention:
         if layer in this_round.starts:
             self._calls.clear()
         if heads not in self._calls:
-            self._calls[heads] = list(self._calls_at(layer, heads, len(keys) - len(queries)))
+            self._calls[heads] = list(self._calls_at(layer, heads, len(keys) - len(query)))
         outputs = []
         for call in self._calls[heads]:
-            gathered = _gather(queries, call.queries), _gather(keys, call.keys), _gather(values, call.values)
+            gathered = _gather(query, call.queries), _gather(keys, call.keys), _gather(values, call.values)
             mixed = _mix(*gathered, call, settings)
             by_row = mixed.unflatten(2, (-1, heads.sharing)).transpose(1, 2)
             outputs.append(by_row.reshape(-1, *query.shape[1:])[: call.rows])
@@ -147,9 +146,7 @@ def _mix(query: Tensor, key: Tensor, value: Tensor, call: _Call, settings: Setti
 
 def soft_cap(scores: Tensor, cap: float) -> Tensor:
     """Overwrites `scores`."""
-    squashed = scores.div_(cap).tanh_()
-    # tanh's gradient needs its output.
-    return squashed * cap if squashed.requires_grad else squashed.mul_(cap)
+    return scores.div_(cap).tanh_().mul_(cap)
 
 
 def _gpt2_scaling(module: Any) -> float:

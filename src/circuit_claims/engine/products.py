@@ -31,12 +31,9 @@ class OneDnnLinear(_Linear):
         self._most_rows = most_rows
 
     def forward(self, x: Tensor) -> Tensor:
-        # For a gradient, oneDNN would copy a transposed weight at each call.
-        if x.shape[:-1].numel() > self._most_rows or (x.requires_grad and not self.weight.is_contiguous()):
+        if x.shape[:-1].numel() > self._most_rows:
             return linear(x, self.weight, self.bias)
-        if x.requires_grad:
-            return linear(x.to_mkldnn(), self.weight, self.bias).to_dense()
-        # The public way, above, copies its input and its output. This private operator does not, but has no gradient.
+        # The public way, through `to_mkldnn`, copies its input and its output. This private operator does not.
         output: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return output
 
@@ -45,8 +42,7 @@ class WidenedLinear(_Linear):
     """Without AVX-512, torch's 16-bit products are slow. These too add up in float32, and round once."""
 
     def forward(self, x: Tensor) -> Tensor:
-        # A gradient would keep every widened weight.
-        if x.shape[:-1].numel() < _FEWEST_ROWS_WIDENED or x.requires_grad:
+        if x.shape[:-1].numel() < _FEWEST_ROWS_WIDENED:
             return linear(x, self.weight, self.bias)
         outputs, inputs = self.weight.shape
         wide, result = x.float(), x.new_empty(*x.shape[:-1], outputs)

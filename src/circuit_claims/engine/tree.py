@@ -6,7 +6,6 @@ an edit reaches it, so it *starts* at a later layer: below that it costs nothing
 """
 
 from array import array
-from copy import copy
 from typing import Any
 
 import numpy as np
@@ -49,9 +48,8 @@ def ragged(counts: NDArray[Any]) -> tuple[Nodes, Nodes]:
 class Tree:
     """A node is an index into each of the arrays."""
 
-    def __init__(self, device: torch.device, keeps_queries: bool = False) -> None:
-        """A frozen node attends with its twin's queries, which must be kept if it is to come in a later round."""
-        self.device, self.keeps_queries = device, keeps_queries
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.token = array("q")
         self.parent = array("q")
         self.position = array("q")
@@ -68,12 +66,6 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.token)
-
-    def fork(self) -> "Tree":
-        """One that can grow without changing this one. What has been computed is shared."""
-        forked = copy(self)
-        vars(forked).update({name: copy(part) for name, part in vars(self).items()})
-        return forked
 
     def _add(self, token: int, parent: int, twin: int, start: int, frozen: bool) -> int:
         self.token.append(token)
@@ -118,9 +110,6 @@ class Tree:
         nodes[own] = numbers
         children: Nodes = nodes[of_pair]
         return children
-
-    def edited(self, twin: int, parent: int, start: int, frozen: bool) -> int:
-        return self._add(self.token[twin], parent, twin, start, frozen)
 
     def edited_all(self, twins: Nodes, parents: Nodes, starts: Nodes, frozen: NDArray[np.bool_]) -> None:
         """Adds many edited nodes at once, numbered in order from `len(self)`."""

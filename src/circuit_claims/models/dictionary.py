@@ -276,7 +276,7 @@ def _without_repeats(rows: Float[Tensor, "token d_model"]) -> tuple[Tensor, Tens
 
     At the site of an SAE's first edit, each edited token is still a copy of its clean one.
     """
-    if rows.device.type != "cpu" or rows.requires_grad:  # a GPU would have to be waited for
+    if rows.device.type != "cpu":  # a GPU would have to be waited for
         return rows, slice(None)
     is_new = torch.ones(len(rows), dtype=torch.bool)
     is_new[1:] = (rows[1:] != rows[:-1]).any(1)

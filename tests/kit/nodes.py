@@ -1,0 +1,8 @@
+"""Builds a token tree by hand."""
+
+import numpy as np
+
+
+def edited_node(tree, twin, parent, start, frozen):
+    tree.edited_all(*(np.array([value]) for value in (twin, parent, start, frozen)))
+    return len(tree) - 1
