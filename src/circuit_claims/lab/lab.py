@@ -156,9 +156,10 @@ class Lab(Source):
             grid = Grid.model_validate(fields)
         grid = self.as_text(grid)
         name = f"sweep {sha256(grid.model_dump_json(exclude_defaults=True))[:16]}"
-        self.swept.append(Sweep(grid, self.derive(name, lambda: self._sweep(grid)), self.replayed))
+        swept = Sweep(grid, self.derive(name, lambda: self._sweep(grid)), self.replayed)
+        self.evidence.swept.append(swept)
         self.grids.append(grid)
-        return self.swept[-1]
+        return swept
 
     def _sweep(self, grid: Grid) -> dict[str, Any]:
         from circuit_claims.engine.sweeping import Sweeper

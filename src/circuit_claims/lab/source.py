@@ -9,6 +9,7 @@ from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Unsupport
 from circuit_claims.files import SUITE
 from circuit_claims.lab.chats import as_text, has_chats
 from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.evidence import Evidence
 from circuit_claims.lab.published import Published
 from circuit_claims.lab.replay import Replay
 from circuit_claims.lab.result import Result
@@ -25,7 +26,6 @@ from circuit_claims.spec.subject import Subject
 if TYPE_CHECKING:
     from circuit_claims.engine.base import Engine
     from circuit_claims.engine.fast import FastEngine
-    from circuit_claims.lab.sweep import Sweep
     from circuit_claims.models.chat import ChatTemplate
 
 T = TypeVar("T")
@@ -66,10 +66,8 @@ class Source:
         self.derived: dict[str, Any] = {}
         self.setup: dict[str, Any] = {}
         """The source's part of the provenance."""
-        self.asked: list[Result] = []
-        """What `run` and `measure` have returned since the current test began."""
-        self.swept: list[Sweep] = []
-        """And what `sweep` has."""
+        self.evidence = Evidence()
+        """Of the current test, or of the result that is being computed for it."""
         self.grids: list[Grid] = []
         """Of every sweep."""
         self.inspected: list[Request] = []
@@ -77,7 +75,7 @@ class Source:
         self.remembers_failures = True
         """In a run, so that each is met once. In a notebook, the cause may have been put right."""
         self._logged: set[int] = set()
-        self._memo: dict[Hashable, list[object]] = {}
+        self._memo: dict[Hashable, list[tuple[object, Evidence]]] = {}
         self._failure: ClaimsError | None = None
 
     @cached_property
@@ -91,28 +89,36 @@ class Source:
         """Remembers a result, or a failure, for the rest of the run."""
         slot = self._memo.setdefault(key, [])  # a key may be thousands of requests: it is hashed only once
         if not slot:
-            try:
-                with self.engines.visibly():
-                    slot.append(compute())
-            except (ClaimsError, NotTested) as failure:
-                if not self.remembers_failures:
-                    raise
-                slot.append(type(failure)(*failure.args))  # without the frames, which hold tensors
-        if isinstance(kept := slot[0], Exception):
+            slot.append(self._with_evidence(compute))
+        kept, evidence = slot[0]
+        self.evidence.shared.add(evidence)
+        if isinstance(kept, Exception):
             raise type(kept)(*kept.args)
         return cast(T, kept)
+
+    def _with_evidence(self, compute: Callable[[], object]) -> tuple[object, Evidence]:
+        outer, self.evidence = self.evidence, Evidence()
+        try:
+            with self.engines.visibly():
+                return compute(), self.evidence
+        except (ClaimsError, NotTested) as failure:
+            if not self.remembers_failures:
+                raise
+            return type(failure)(*failure.args), self.evidence  # without the frames, which hold tensors
+        finally:
+            self.evidence = outer
 
     def batch(self, name: str, build: Callable[[], Sequence[Request]], among: Sequence[str] = ()) -> Results:
         """A fixed batch, measured whole however few tests read it, so rounding never depends on selection.
 
         `among` are the answers that its predictions may be, in place of the study's.
         """
-        return self.once(name, lambda: Results(self.take(build(), among or self.study.answers), self.log))
+        return self.once(name, lambda: Results(self.take(build(), among or self.study.answers), self._pick))
 
     def generated(self, name: str, build: "Callable[[FastEngine], Sequence[Request]]") -> Results:
         """A batch whose requests depend on the weights. A replay finds its results by their labels."""
         if replay := self.replay:
-            return self.once(Replay, lambda: Results(replay.measurements, self.log))
+            return self.once(Replay, lambda: Results(replay.measurements, self._pick))
         return self.batch(name, lambda: build(self.fast_engine()))
 
     def derive(self, name: str, compute: Callable[[], T]) -> T:
@@ -205,8 +211,12 @@ class Source:
         results = [Result(measurement, self.replayed) for measurement in taken if measurement]
         if len(results) < len(taken):
             raise Unavailable(ABSENT)
-        self.asked += results
+        self.evidence.asked += filter(None, taken)
         return results
+
+    def _pick(self, measurement: Measurement) -> None:
+        self.log(measurement)
+        self.evidence.read.append(measurement)
 
     def log(self, measurement: Measurement) -> None:
         if id(measurement) not in self._logged:

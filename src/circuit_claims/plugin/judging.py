@@ -6,10 +6,10 @@ from pathlib import Path
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Untrusted
 from circuit_claims.files import explained
 from circuit_claims.lab.drift import within_rounding
+from circuit_claims.lab.evidence import Evidence, edits_acted
 from circuit_claims.lab.fit import require_fit
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
-from circuit_claims.lab.result import Result
 from circuit_claims.plugin.planned import Planned
 from circuit_claims.record.provenance import same_rules
 from circuit_claims.record.schema import Case, Mark, Run
@@ -48,15 +48,10 @@ class Attempt:
         if planned.claim.origin != "setup":
             if planned.claim.features:
                 require_fit(lab)
-            results = [Result(measurement) for measurement in outcome.evidence] or lab.asked
-            edited = [
-                result for result in results if result.measurement.edits and "implied" not in outcome.marks
-            ]
-            sweeps = [] if outcome.evidence or "implied" in outcome.marks else lab.swept
-            idle = [bool(result.measurement.idle_edits) for result in edited]
-            self.idle_edit = any(idle) or any(sweep.idle_edits.any() for sweep in sweeps)
-            no_edit = [result.no_edit for result in edited] + [sweep.idle_edits.all() for sweep in sweeps]
-            if outcome.holds and no_edit and all(no_edit):
+            judged = Evidence(asked=list(outcome.evidence)) if outcome.evidence else lab.evidence
+            acted = () if "implied" in outcome.marks else judged.gather(edits_acted)
+            self.idle_edit = not all(every_one for _, every_one in acted)
+            if outcome.holds and acted and not any(some for some, _ in acted):
                 raise NotTested(
                     "no edit was made, since what it scales is zero or what it sets has that value already: "
                     "is a donor missing, or the position 0?"
@@ -105,6 +100,8 @@ def reconciled(case: Case, stored: Case | None, run: Run, planned: Planned) -> C
         if case.holds is None:  # the source knew better why
             return case if {"untrusted", "inconclusive"} & set(case.marks) else stored
         return case.model_copy(update={"was": stored.was})
+    if stored and stored.holds is None and case.holds:
+        return stored  # a replay cannot see all that the source doubted, such as what `lab.derive` drew on
     # A mended rule asks more before it tests a case, or is worded anew. Lost measurements are neither.
     mended = stored and stored.holds is not None and case.rule != stored.rule and "absent" not in case.marks
     if stored and mended and not same_rules(run.provenance, planned.claim.path):

@@ -9,6 +9,7 @@ import pytest
 
 from circuit_claims.errors import ClaimsError, NotTested, Refuted
 from circuit_claims.lab.engines import Engines
+from circuit_claims.lab.evidence import Evidence
 from circuit_claims.lab.features import PROMOTES
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
@@ -108,8 +109,7 @@ class Runner:
         if not (planned := item.stash.get(PLANNED, None)):
             return (yield)
         self._attempt = Attempt()
-        self.lab(planned.job).asked.clear()
-        self.lab(planned.job).swept.clear()
+        self.lab(planned.job).evidence = Evidence()
         if (yield from self._phase(item)):
             pytest.skip("its report is rewritten")
 
