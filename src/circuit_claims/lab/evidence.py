@@ -37,7 +37,7 @@ class Evidence:
 
 def edited_features(evidence: Evidence) -> Iterator[Feature]:
     grids = [sweep.grid for sweep in evidence.swept]
-    for edit in chain.from_iterable(each.edits for each in (*evidence.settings(), *grids)):
+    for edit in chain(*(each.edits for each in evidence.settings()), *(grid.edits for grid in grids)):
         yield from edit.features if isinstance(edit, Edit) else ()
     for grid in grids:
         yield from chain.from_iterable(grid.groups() if grid.features else ())

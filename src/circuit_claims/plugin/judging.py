@@ -6,7 +6,7 @@ from pathlib import Path
 from circuit_claims.errors import ClaimsError, NotTested, Unavailable, Untrusted
 from circuit_claims.files import explained
 from circuit_claims.lab.drift import within_rounding
-from circuit_claims.lab.evidence import Evidence, edits_acted
+from circuit_claims.lab.evidence import Evidence, edited_features, edits_acted
 from circuit_claims.lab.fit import require_fit
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
@@ -14,6 +14,7 @@ from circuit_claims.plugin.planned import Planned
 from circuit_claims.record.provenance import same_rules
 from circuit_claims.record.schema import Case, Mark, Run
 from circuit_claims.record.verdicts import VERDICTS
+from circuit_claims.spec.subject import FITTED
 from circuit_claims.views import words
 
 
@@ -48,6 +49,8 @@ class Attempt:
         if planned.claim.origin != "setup":
             if planned.claim.features:
                 require_fit(lab)
+            if outcome.holds and lab.subject.is_fitted and _edits_a_supernode(lab, outcome):
+                raise Untrusted(FITTED)
             judged = Evidence(asked=list(outcome.evidence)) if outcome.evidence else lab.evidence
             acted = () if "implied" in outcome.marks else judged.gather(edits_acted)
             self.idle_edit = not all(every_one for _, every_one in acted)
@@ -84,6 +87,13 @@ class Attempt:
             applying |= {mark: isinstance(self.untested, kind) for mark, kind in _WHY_UNTESTED.items()}
         case.marks = [*case.marks, *(mark for mark, applies in applying.items() if applies)]
         return case
+
+
+def _edits_a_supernode(lab: Lab, outcome: Outcome) -> bool:
+    edited = Evidence(asked=list(outcome.evidence)).gather(edited_features) | lab.evidence.gather(
+        edited_features
+    )
+    return any(not edited.isdisjoint(features) for features in lab.subject.supernodes.values())
 
 
 _FROM_THE_OUTCOME = ("holds", "margin", "rule", "observed", "marks", "untested", "details", "charts")

@@ -24,6 +24,12 @@ Cases = dict[Name, dict[str, Name]]
 """Reasons, by study and then by `claim[case]`, or by `claim` for all of its cases."""
 
 
+FITTED = (
+    "the features were fitted to produce the swap, by a search that can plant any answer, so no claim about "
+    "editing them can hold: `circuit-claims discover` finds blind ones"
+)
+
+
 class Listing(NamedTuple):
     kind: Known
     label: str
@@ -66,6 +72,10 @@ class ForStudy(Typed):
     edit: Placement | None = None
     """That for which the features were found. With one, `donors` count wherever the study names none."""
     search: Search | None = None
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.search is not None and self.search.method == "fitted"
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:

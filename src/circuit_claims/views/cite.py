@@ -97,6 +97,8 @@ def _findings(run: Run, kept: set[_Optional]) -> Iterator[str]:
 def _limits(run: Run, kept: set[_Optional]) -> Iterator[str]:
     if failed := answer.failed_checks(run):
         yield failed[0] if "qualifiers" in kept else "the set-up FAILED"
+    if run.resolved_subject.is_fitted:
+        yield "the features were fitted to the swap, so editing them shows nothing until `discover` finds blind ones"
     if seen := words.seen(run):
         yield f"feature selection saw {words.counted(len(seen), 'tested member')}"
     if run.departures:

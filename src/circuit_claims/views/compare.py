@@ -100,7 +100,7 @@ def describe(comparison: Comparison, first: str, later: str) -> list[str]:
         was, now = (run.subject if run else "missing" for run in (before, after))
         lines.append(f"{study}: {was} ({first}) -> {now} ({later})")
         for name, run in ((first, before), (later, after)):
-            lines += [f"  in {name}, {caveat}" for caveat in run.caveats] if run else []
+            lines += [f"  in {name}, {caveat}" for caveat in words.caveats(run)] if run else []
         if pairing.obstacle:
             lines.append(f"  not comparable: {pairing.obstacle}")
             continue

@@ -8,6 +8,7 @@ from textwrap import wrap
 from circuit_claims.record import verdicts
 from circuit_claims.record.schema import Case, Claim, Mark, Origin, Record, Run
 from circuit_claims.record.verdicts import Difference
+from circuit_claims.spec.subject import FITTED
 from circuit_claims.views import answer, checkpoints, compare, table, words
 
 _CASES_SHOWN = 3
@@ -123,6 +124,7 @@ class Summary:
         doubts = dict.fromkeys(
             case.why for claim in run.claims for case in claim.cases if "untrusted" in case.marks
         )
+        doubts.pop(FITTED, None)  # the opening has said so
         yield from (f"not tested: {why}" for why in list(doubts)[:_CASES_SHOWN])
         for claim in run.claims:
             if not abridged or self._first_to_fail.get((run.study, claim.id)) is run:

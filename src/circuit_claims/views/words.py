@@ -6,6 +6,7 @@ from typing import Literal
 from circuit_claims.lab.display import counted as counted
 from circuit_claims.record.schema import Case, Claim, Mark, Origin, Record, Run, Verdict
 from circuit_claims.record.verdicts import VERDICTS
+from circuit_claims.spec.subject import FITTED
 
 ORIGINS: dict[Origin, str] = {
     "source": "The study's claims",
@@ -139,11 +140,16 @@ def study_notes(runs: Iterable[Run]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def caveats(run: Run) -> list[str]:
+    """Those that it stores, and one that the release that fitted its features did not know of."""
+    return [FITTED] * run.resolved_subject.is_fitted + run.caveats
+
+
 def about(run: Run, record: Record) -> list[str]:
     """What qualifies all of a run's verdicts. A checkpoint does not repeat what is said of its base."""
     base, note = record.base_of(run), run.resolved_subject.note
     found = [note] if note and not base else []
-    found += [f"Note that {caveat}." for caveat in run.caveats if not (base and caveat in base.caveats)]
+    found += [f"Note that {caveat}." for caveat in caveats(run) if not (base and caveat in caveats(base))]
     return found + ([f"Partial: {run.incomplete}."] if run.incomplete else [])
 
 

@@ -8,6 +8,7 @@ from circuit_claims.lab.lab import Lab, Results
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.request import Request
+from circuit_claims.spec.subject import FITTED
 from circuit_claims.swap.experiment import Experiment, experiment, label
 from circuit_claims.swap.rules import CANNOT_DO_THE_TASK, already_gives, require_last_token, require_task
 from circuit_claims.swap.trial import Side
@@ -114,4 +115,6 @@ def lies_on_the_path(lab: Lab) -> Outcome:
     observed = (
         f"{share:.0%} of the answer's direct input; {fed:.0%} of its own input is from the member's tokens"
     )
+    if lab.subject.is_fitted and share > 0 and fed > 0:
+        raise Untrusted(FITTED)  # they were trained to raise it
     return Outcome(share > 0 and fed > 0, rule, min(share, fed), observed)
