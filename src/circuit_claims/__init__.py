@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from circuit_claims.errors import ClaimsError, NotTested, Refuted
+    from circuit_claims.lab.estimates import mean, ratio, share
     from circuit_claims.lab.lab import Lab
     from circuit_claims.lab.outcome import Outcome, every, exceeds, require
     from circuit_claims.lab.printed import matches_printed
     from circuit_claims.lab.result import Result
     from circuit_claims.record.loading import load
     from circuit_claims.spec.charts import Heatmap, Table
+    from circuit_claims.spec.estimate import Estimate
     from circuit_claims.spec.finding import Finding, Fixture, register
     from circuit_claims.spec.request import Edit, Patch, Request, Steer, Watch
     from circuit_claims.spec.study import Study
@@ -23,6 +25,7 @@ __all__ = [
     "ClaimsError",
     "Drawing",
     "Edit",
+    "Estimate",
     "Finding",
     "Fixture",
     "Heatmap",
@@ -41,19 +44,24 @@ __all__ = [
     "exceeds",
     "load",
     "matches_printed",
+    "mean",
+    "ratio",
     "register",
     "require",
+    "share",
 ]
 _MODULES = (
     "errors",
     "spec.request",
     "spec.study",
     "spec.charts",
+    "spec.estimate",
     "spec.finding",
     "lab.outcome",
     "lab.printed",
     "lab.result",
     "lab.lab",
+    "lab.estimates",
     "record.loading",
     "views.drawing",
 )

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from circuit_claims.errors import ClaimsError, NotTested, Untrusted
 from circuit_claims.spec.charts import Chart
+from circuit_claims.spec.estimate import Estimate
 from circuit_claims.spec.request import Measurement
 
 Qualifier = Literal["confounded", "implied", "seen"]
@@ -69,10 +70,37 @@ def require(outcome: Outcome, otherwise: str, *, whole_claim: bool = False) -> N
         raise (Untrusted if whole_claim else NotTested)(f"{otherwise}: {outcome.observed}")
 
 
-def exceeds(value: float, limit: float, rule: str, observed: str = "") -> Outcome:
-    """Holds when `value` is strictly above `limit`."""
-    observed = observed or f"{value:.4g} against {limit:.4g}"
-    return Outcome(bool(value > limit), rule, float(f"{value - limit:.7g}"), observed)
+def exceeds(value: float | Estimate, limit: float | Estimate, rule: str, observed: str = "") -> Outcome:
+    """Holds when `value` is strictly above `limit`. Either may be an estimate.
+
+    It then holds if its whole interval agrees, is refuted if none of it does, and is otherwise inconclusive.
+    """
+    estimates = [each for each in (value, limit) if isinstance(each, Estimate)]
+    if len(estimates) == 2:
+        raise ClaimsError(
+            "exceeds: compare two samples by one estimate, such as mean(after - before) against 0"
+        )
+    (least, most), (lowest_limit, highest_limit) = _ends(value), _ends(limit)
+    margin = float(f"{least - highest_limit:.7g}")
+    if not estimates:
+        return Outcome(
+            least > highest_limit, rule, margin, observed or f"{least:.4g} against {highest_limit:.4g}"
+        )
+    [estimate] = estimates
+    bound, side = (highest_limit, "above") if estimate is value else (least, "below")
+    needed = f"{side} {estimate.written(bound)}"
+    outcome = Outcome(
+        least > highest_limit,
+        rule,
+        margin,
+        "; ".join(filter(None, [f"{estimate}, which must be {needed}", observed])),
+    ).showing(**estimate.details(), limit=bound)
+    is_undecided = not outcome.holds and most > lowest_limit
+    return outcome.inconclusive(f"only a part of the interval is {needed}") if is_undecided else outcome
+
+
+def _ends(number: float | Estimate) -> tuple[float, float]:
+    return (number.low, number.high) if isinstance(number, Estimate) else (float(number), float(number))
 
 
 def every(outcomes: Sequence[Outcome | None], labels: Sequence[str], rule: str) -> Outcome:
