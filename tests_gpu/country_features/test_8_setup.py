@@ -3,6 +3,7 @@
 import pytest
 
 from circuit_claims.swap import agreement
+from circuit_claims.swap.controls import questions
 
 pytestmark = pytest.mark.claim(finding="swap", origin="setup")
 
@@ -11,8 +12,9 @@ def is_the_posts_own(job):
     return job.subject.compare_with and job.study.name == "currency"
 
 
-def has_its_own_model(job):
-    return job.study.is_small and not job.replayed and not job.base
+def runs_the_posts_conditions_on_its_own_model(job):
+    only_questions = job.study.claims and set(job.study.claims) <= set(questions.CLAIMS)
+    return job.study.is_small and not (only_questions or job.replayed or job.base)
 
 
 @pytest.mark.claim("authors-transcoders", needs=is_the_posts_own)
@@ -27,7 +29,7 @@ def test_numbers_match_the_authors(lab, member, check):
     check(agreement.matches_author(lab, member))
 
 
-@pytest.mark.claim("snapshot", needs=has_its_own_model)
+@pytest.mark.claim("snapshot", needs=runs_the_posts_conditions_on_its_own_model)
 def test_snapshot(lab, member, matches_snapshot, check):
     """The predictions and activations are those of the subject's snapshots, up to rounding."""
     check(matches_snapshot(agreement.conditions(lab, member), agreement.donors(lab, member)))

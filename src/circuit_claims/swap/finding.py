@@ -55,10 +55,11 @@ def zero_swap(lab: Lab, case: MemberAndGroup) -> Trial:
 
 
 def figures(run: Run) -> "Iterator[Drawing | Table]":
-    from circuit_claims.swap.figures import circuit, controls, post
+    from circuit_claims.swap.figures import circuit, controls, post, questions
 
     study = SwapStudy.model_validate(run.resolved_study)
     yield from post.figures(run, study)
+    yield from questions.figures(run, study)
     yield from controls.figures(run)
     yield from circuit.figures(run, study)
 

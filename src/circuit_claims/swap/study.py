@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import Name, Typed, suggest
@@ -34,8 +34,13 @@ def up_to_member(template: str, member: str) -> str:
     return fill(template[: placeholder.end()], member)
 
 
+def placeholders(template: str) -> list[str]:
+    """Stray braces among them."""
+    return [brace for brace in _BRACES.findall(template) if brace not in ("{{", "}}")]
+
+
 def _one_placeholder(template: str) -> str:
-    found = [brace for brace in _BRACES.findall(template) if brace not in ("{{", "}}")]
+    found = placeholders(template)
     if len(found) != 1 or len(found[0]) == 1:
         raise ValueError(
             f"needs exactly one placeholder, such as {{city}}, but has {' '.join(found) or 'none'}. "
@@ -76,6 +81,28 @@ class Attribute(Typed):
     """For each group, every answer that counts."""
 
 
+class Unchanged(Typed):
+    """A question whose answer a swap should leave alone."""
+
+    template: str = Field(min_length=1, max_length=MAX_TEMPLATE)
+    """With no placeholder, the edits are made at its last token."""
+    answer: Name | None = None
+    """By default the member itself."""
+
+    @field_validator("template")
+    @classmethod
+    def _at_most_one_placeholder(cls, template: str) -> str:
+        return (
+            _one_placeholder(template) if placeholders(template) else unicodedata.normalize("NFC", template)
+        )
+
+    @model_validator(mode="after")
+    def _has_an_answer(self) -> Self:
+        if not (self.answer or placeholders(self.template)):
+            raise ValueError("give an answer, or a template with a placeholder whose member is the answer")
+        return self
+
+
 class Variation(Typed):
     """The parts from which Hypothesis builds other prompts."""
 
@@ -103,6 +130,7 @@ class SwapStudy(Study):
     """Pins the post's edit, whatever the subject chose: at the last token alone, from one donor."""
     templates: dict[Name, Template] = {}
     attributes: dict[Name, Attribute] = {}
+    unchanged: dict[Name, Unchanged] = {}
     variation: Variation | None = None
     contrasts: tuple[Name, ...] = ()
     """Members of no group, on which `discover` prefers features to be silent."""
@@ -189,6 +217,7 @@ class SwapStudy(Study):
             meanings |= {f"the answer of {name}": group.answer, f"the donor of {name}": self.donors_of(name)}
             meanings |= {f"the group of {member}": name for member in group.members + group.held_out}
         meanings |= {f"templates.{name}": template for name, template in self.templates.items()}
+        meanings |= {f"unchanged.{name}": question for name, question in self.unchanged.items()}
         return meanings | {f"attributes.{name}": attribute for name, attribute in self.attributes.items()}
 
     def prompt(self, member: str) -> str:

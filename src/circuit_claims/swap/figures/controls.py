@@ -23,20 +23,20 @@ _TARGET_COLUMNS = [
 ]
 
 
-def _details(run: Run, id: str) -> dict[str, Details]:
+def details_of(run: Run, id: str) -> dict[str, Details]:
     claim = run.claim(id)
     cases = claim.cases if claim and claim.finding == "swap" else []
     return {case.id: case.details for case in cases if case.details}
 
 
 def figures(run: Run) -> Iterator[Drawing | Table]:
-    if cases := _details(run, "beats-random-swap"):
+    if cases := details_of(run, "beats-random-swap"):
         yield _random(cases)
-    if cases := _details(run, "dose-response"):
+    if cases := details_of(run, "dose-response"):
         yield _dose(list(cases.values()))
-    for details in _details(run, "swap-rate").values():
+    for details in details_of(run, "swap-rate").values():
         yield _matrix(details)
-    for details in _details(run, "rare-groups-fail").values():
+    for details in details_of(run, "rare-groups-fail").values():
         yield _ranking(details)
         yield _representation(details)
         if failing := [row for row in details["targets"] if row["explanation"]]:
