@@ -15,5 +15,5 @@ def test_injection_fails_for_rare_groups(lab, check):
 
 @pytest.mark.claim("swap-rate", origin="control", needs=lambda job: not job.study.is_small)
 def test_most_swaps_work(lab, check):
-    """Of members whose baseline is right, at least 80% of swaps give the injected answer."""
+    """Of members whose baseline is right, more than 80% of swaps give the injected answer."""
     check(world.swap_rate_reaches(lab, 0.8))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betaincinv, ndtr, stdtrit
+from scipy.special import betaincinv, ndtr, ndtri, stdtrit
 
 from circuit_claims.errors import ClaimsError, NotTested
 from circuit_claims.spec.estimate import Estimate
@@ -61,6 +61,23 @@ def share(flags: Iterable[object], by: Labels | None = None, and_by: Labels | No
     return Estimate(hits / size, float(low), float(high), size, method, float(numbers.std()), is_share=True)
 
 
+def rank_correlation(first: Iterable[float], second: Iterable[float]) -> Estimate:
+    """Spearman's, with the interval of Bonett and Wright (2000). It is zero where either is constant."""
+    from scipy.stats import spearmanr  # slow to import
+
+    x, y = _numbers("correlation", first), _numbers("correlation", second)
+    if (size := len(x)) < 4:
+        raise NotTested(f"a correlation of {size} items has no interval")
+    value = float(spearmanr(x, y).statistic) if np.ptp(x) and np.ptp(y) else 0.0
+    # Shrunk a little, since a few items may fall in perfect order by chance.
+    centre, reach = (
+        np.arctanh(value * (1 - 1 / size)),
+        ndtri(1 - _TAIL) * np.sqrt((1 + value**2 / 2) / (size - 3)),
+    )
+    low, high = np.tanh([centre - reach, centre + reach]).tolist()
+    return Estimate(value, min(low, value), max(high, value), size, "Fisher's transformation")
+
+
 def _clustered_bounds(flags: Numbers, factors: list[NDArray[np.intp]]) -> tuple[float, float]:
     """Clusters get random weights, beside one more that is all false for the low end, and all true for the high.
 
@@ -68,8 +85,8 @@ def _clustered_bounds(flags: Numbers, factors: list[NDArray[np.intp]]) -> tuple[
     """
     rows, columns = factors if len(factors) == 2 else (factors[0], np.zeros_like(factors[0]))
     tables = np.zeros((2, rows.max() + 1, columns.max() + 1))
-    np.add.at(tables, (0, rows, columns), flags)
-    np.add.at(tables, (1, rows, columns), 1)
+    np.add.at(tables[0], (rows, columns), flags)
+    np.add.at(tables[1], (rows, columns), 1)
     rng = np.random.default_rng(SEED)
     row_weights, column_weights = (
         rng.exponential(size=(_RESAMPLES, count)) if count > 1 else np.ones((_RESAMPLES, 1))

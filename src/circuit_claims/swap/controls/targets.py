@@ -1,16 +1,16 @@
 """Among many groups, which are hard to swap into, and why."""
 
 import random
+from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from circuit_claims.lab.estimates import rank_correlation
 from circuit_claims.lab.lab import Lab
-from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request, Steer
-from circuit_claims.swap.controls.world import RESAMPLES, Swaps, interval, swaps, unscored
+from circuit_claims.swap.controls.world import Swaps, swaps, unscored
 from circuit_claims.swap.experiment import experiment, label
 from circuit_claims.swap.trial import trial
 
@@ -23,34 +23,12 @@ FAILING = 0.5
 """A target that fewer of the swaps reach is diagnosed."""
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Along the last axis, centred and doubled, with ties sharing their mean rank."""
-    a, b = values[..., :, None], values[..., None, :]
-    ranks: np.ndarray = np.sign(a - b).sum(-1)
-    return ranks
-
-
-def spearman(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Zero where either is constant."""
-    x, y = _ranks(x), _ranks(y)
-    spread = np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
-    correlation: np.ndarray = (x * y).sum(-1) / np.where(spread, spread, 1)
-    return correlation
-
-
 def success_rises_with_representation(lab: Lab) -> Outcome:
-    rows = _diagnose(lab, swaps(lab))
-    x, y = (np.array([row[key] for row in rows]) for key in ("representation", "rate"))
-    resampled = np.random.default_rng(SEED).integers(len(rows), size=(RESAMPLES, len(rows)))
-    low, high = interval([spearman(x[chosen], y[chosen]) for chosen in resampled])
-    proxy = experiment(lab).study.representation
-    return Outcome(
-        low > 0,
-        f"the 95% interval of the rank correlation between {proxy} and success as a target is above zero",
-        low,
-        f"correlation {spearman(x, y):.2f} ({low:.2f} to {high:.2f}), over the {len(rows)} groups with a right baseline",
-        untested=unscored(lab),
-    ).showing(proxy=proxy, targets=rows)
+    rows, proxy = _diagnose(lab, swaps(lab)), experiment(lab).study.representation
+    correlation = rank_correlation(*([row[key] for row in rows] for key in ("representation", "rate")))
+    rule = f"the rank correlation between {proxy} and success as a target is above zero"
+    outcome = exceeds(correlation, 0, rule, f"over the {len(rows)} groups with a right baseline")
+    return replace(outcome, untested=unscored(lab)).showing(proxy=proxy, targets=rows)
 
 
 def _diagnose(lab: Lab, found: Swaps) -> list[dict[str, Any]]:

@@ -1,23 +1,21 @@
 """Swaps between every ordered pair of many groups, and how often they work."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from circuit_claims.errors import NotTested, Unavailable
+from circuit_claims.lab.estimates import share
 from circuit_claims.lab.lab import Lab
-from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.lab.result import Result
-from circuit_claims.spec.options import SEED
 from circuit_claims.spec.request import Request
 from circuit_claims.swap.experiment import Condition, experiment, label
 from circuit_claims.swap.study import POSTS_EDIT
 from circuit_claims.swap.trial import trial
 
-RESAMPLES = 2000
 MIN_GROUPS = 3
 
 
@@ -117,20 +115,14 @@ def _first_tokens(lab: Lab, member: str, answers: list[str]) -> list[list[int]] 
     return None
 
 
-def interval(values: ArrayLike) -> list[float]:
-    return [round(float(bound), 3) for bound in np.nanpercentile(np.asarray(values), [2.5, 97.5])]
-
-
 def swap_rate_reaches(lab: Lab, target: float) -> Outcome:
     found, study = swaps(lab), experiment(lab).study
     belongs = np.array([[study.members[m] == group for m in found.members] for group in found.groups], int)
     by_group = {"worked": belongs @ found.ours.whole, "tried": belongs @ found.tried}
-    worked, tried, count = int(found.ours.whole.sum()), int(found.tried.sum()), len(found.groups)
-    # Sources and targets are resampled apart: swaps that share either are not independent.
-    weights = np.random.default_rng(SEED).multinomial(count, [1 / count] * count, (2, RESAMPLES))
-    sums = [((weights[0] @ table) * weights[1]).sum(1) for table in by_group.values()]
-    low, high = interval(sums[0] / np.where(sums[1], sums[1], np.nan))
-
+    tried, count, (rows, columns) = int(found.tried.sum()), len(found.groups), found.tried.nonzero()
+    # Swaps that share their source or their target are not independent.
+    sources = [study.members[found.members[row]] for row in rows]
+    rate = share(found.ours.whole[rows, columns], by=sources, and_by=columns)
     unseen = np.array([member not in lab.subject.seen for member in found.members])
     others = {"the first token": found.ours.first_token}
     if found.posts:
@@ -138,21 +130,14 @@ def swap_rate_reaches(lab: Lab, target: float) -> Outcome:
     rates = {name: float(table.sum() / tried) for name, table in others.items() if table is not None}
     if 0 < unseen.sum() < len(unseen):
         rates["on members not seen"] = float(found.ours.whole[unseen].sum() / found.tried[unseen].sum())
-    observed = (
-        f"{worked / tried:.1%} ({worked}/{tried}; 95% interval {low:.0%} to {high:.0%}), over the "
-        f"{len(found.members)} members of {count} groups whose baseline is right"
-    )
-    outcome = Outcome(
-        worked >= target * tried,
-        f"at least {target:.0%} of swaps give the injected answer, unconfounded, outside development",
-        round(worked / tried - target, 6),
-        "; ".join([observed, *(f"{name} {rate:.1%}" for name, rate in rates.items())]),
-        untested=unscored(lab),
-    )
+    observed = [f"over the {len(found.members)} members of {count} groups whose baseline is right"]
+    observed += [f"{name} {each:.1%}" for name, each in rates.items()]
+    rule = f"over {target:.0%} of swaps give the injected answer, unconfounded, outside development"
+    outcome = replace(exceeds(rate, target, rule, "; ".join(observed)), untested=unscored(lab))
     return outcome.marked(seen=not unseen.all()).showing(
-        interval=[low, high],
+        interval=[round(rate.low, 3), round(rate.high, 3)],
         confounded=found.confounded,
-        rates={name: round(rate, 4) for name, rate in rates.items()},
+        rates={name: round(each, 4) for name, each in rates.items()},
         groups=found.groups,
         right=list(range(count)),
         **{name: table.tolist() for name, table in by_group.items()},
