@@ -1,6 +1,5 @@
 """The controls and the many-group statistics, on planted weights and on numbers with known answers."""
 
-import numpy as np
 import pytest
 import tomlkit
 
@@ -87,6 +86,10 @@ def test_other_attributes_holds_only_if_the_swap_reaches_them(verify, options, t
     assert verify(*options, "-k", "attributes", marks="gpu").verdicts()["other-attributes"] == verdict
 
 
+def diagnosed(lab):
+    return targets._diagnose(lab, world.swaps(lab))
+
+
 def three_countries(tmp_path, **flaws):
     planted.build(tmp_path, **flaws)
     groups = {
@@ -101,29 +104,28 @@ def three_countries(tmp_path, **flaws):
 
 
 @pytest.mark.parametrize(
-    ("flaws", "seen"),
-    [({}, "100.0% (12/12"), ({"weak_injection": True}, "66.7% (8/12"), ({"fallback": "GBP"}, "66.7% (8/12")],
+    ("flaws", "worked"), [({}, 12), ({"weak_injection": True}, 8), ({"fallback": "GBP"}, 8)]
 )
-def test_the_swap_rate_counts_no_failed_or_confounded_swap(tmp_path, flaws, seen):
-    outcome = world.swap_rate_reaches(three_countries(tmp_path, **flaws), 0.8)
-    assert outcome.observed.startswith(seen)
-    assert outcome.holds == (not flaws)
+def test_the_swap_rate_counts_no_failed_or_confounded_swap(tmp_path, flaws, worked):
+    lab = three_countries(tmp_path, **flaws)
+    outcome = world.swap_rate_reaches(lab, 0.8)
+    assert (outcome.details["value"], outcome.details["size"]) == (worked / 12, 12)
+    assert outcome.undecided  # three countries say little
+    assert world.swap_rate_reaches(lab, 0.01).holds
 
 
 @pytest.mark.parametrize(
     ("flaws", "explanation"), [({"dead": True}, "no such features"), ({"weak_injection": True}, "spread out")]
 )
 def test_a_failing_group_is_given_its_explanation(tmp_path, flaws, explanation):
-    rows = targets.success_rises_with_representation(three_countries(tmp_path, **flaws)).details["targets"]
+    rows = diagnosed(three_countries(tmp_path, **flaws))
     assert (rows[-1]["group"], rows[-1]["explanation"]) == ("India", explanation)
 
 
 def test_a_failure_whose_patches_are_missing_is_not_explained(tmp_path, monkeypatch):
     lab = three_countries(tmp_path, weak_injection=True)
     monkeypatch.setattr(lab, "generated", lambda *_: Results([], lab.log))  # as in a replay that lacks them
-    assert (
-        targets.success_rises_with_representation(lab).details["targets"][-1]["explanation"] == "not tested"
-    )
+    assert diagnosed(lab)[-1]["explanation"] == "not tested"
 
 
 @pytest.mark.parametrize(("rates", "holds"), [(range(12), True), ([0, 1] * 6, False), ([1] * 12, False)])
@@ -131,7 +133,3 @@ def test_rare_groups_fail_only_if_success_follows_the_proxy(tmp_path, monkeypatc
     rows = [{"representation": 10**i, "rate": rate} for i, rate in enumerate(rates)]
     monkeypatch.setattr(targets, "_diagnose", lambda *_: rows)
     assert targets.success_rises_with_representation(three_countries(tmp_path)).holds == holds
-
-
-def test_spearman_shares_ranks_between_ties():
-    assert targets.spearman(np.array([1, 2, 3, 4]), np.array([0, 0, 5, 9])) == pytest.approx(3 / 10**0.5)

@@ -168,5 +168,5 @@ def test_the_world_study_follows_its_rules():
         assert list(group.members) == places.tested(country)
         assert set(group.discovery) == set(country.best_known) - set(group.members)
         assert group.development == (country.iso in places.development())
-        assert study.donor(name) in group.discovery
+        assert study.donors_of(name) == group.discovery[:1]
     assert len(study.groups) >= 60

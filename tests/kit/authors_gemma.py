@@ -44,7 +44,7 @@ def printed() -> dict[str, Printed]:
         activations = {feature: value for each in watched for feature, value in zip(*each, strict=True)}
         tops = ([(token.text, token.p) for token in m.top_tokens] for m in measured)
         top = dict(zip(CONDITIONS, tops, strict=True))
-        found[city] = Printed(country, city == lab.study.donor(country), activations, top)
+        found[city] = Printed(country, city in lab.study.donors_of(country), activations, top)
     return found
 
 
