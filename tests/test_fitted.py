@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from circuit_claims.files import sha256
-from circuit_claims.record.schema import serialise
+from circuit_claims.spec.stored import serialise
 
 AS_0_3_WROTE_IT = '[edit]\nat = "last"\n[search]\nright = 4\nmembers = 4\nworked = 4\nswaps = 4\n'
 CLAIMS = """

@@ -10,6 +10,7 @@ from scipy.special import betaincinv, ndtr, ndtri, stdtrit
 from circuit_claims.errors import ClaimsError, NotTested
 from circuit_claims.spec.estimate import Estimate
 from circuit_claims.spec.options import SEED
+from circuit_claims.spec.stored import plain
 
 Numbers = NDArray[np.float64]
 Labels = Iterable[Hashable]
@@ -24,8 +25,9 @@ _LEAST_ERROR = 0.1
 
 def mean(values: Iterable[float], by: Labels | None = None) -> Estimate:
     """`by` has a label for each value. Values of one label, such as a template, are resampled together."""
-    numbers = _numbers("mean", values)
-    if np.isin(numbers, (0, 1)).all():  # flags that all agree have no spread, and are still uncertain
+    numbers = _numbers("mean", values := _listed(values))
+    # Flags that all agree have no spread, and are still uncertain.
+    if all(isinstance(each, bool) for each in values) or (numbers[0] in (0, 1) and not np.ptp(numbers)):
         return share(numbers, by)
     return _ratio_of_sums("mean", numbers, np.ones_like(numbers), by)
 
@@ -135,7 +137,8 @@ def _with_error(above: Numbers, below: Numbers) -> tuple[Numbers, Numbers]:
 
 def _listed(items: Any) -> Any:
     """From an array, a tensor or a generator too."""
-    return items.tolist() if hasattr(items, "tolist") else items if items is None else list(items)
+    is_lazy = isinstance(items, Iterable) and not isinstance(items, str) and not hasattr(items, "tolist")
+    return plain(list(items) if is_lazy else items)
 
 
 def _numbers(name: str, values: Iterable[object]) -> Numbers:

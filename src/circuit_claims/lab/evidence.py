@@ -49,4 +49,5 @@ def edits_acted(evidence: Evidence) -> Iterator[tuple[bool, bool]]:
         if each.edits:
             yield len(each.idle_edits) < len(each.edits), not each.idle_edits
     for sweep in evidence.swept:
-        yield not sweep.idle_edits.all(), not sweep.idle_edits.any()
+        never = sweep.idle_edits.all((0, 1, 2, 3))  # that some of its runs change nothing is a result
+        yield not never.all(), not never.any()

@@ -11,6 +11,7 @@ from circuit_claims.errors import ClaimsError, NotTested, Untrusted
 from circuit_claims.spec.charts import Chart
 from circuit_claims.spec.estimate import Estimate
 from circuit_claims.spec.request import Measurement
+from circuit_claims.spec.stored import as_stored, plain
 
 Qualifier = Literal["confounded", "implied", "seen"]
 _FAILURES_SHOWN = 3
@@ -35,7 +36,16 @@ class Outcome:
     undecided: str | None = None
     """Why it is inconclusive, if it is. It then does not hold, and is no refutation either."""
 
+    unjudged: str | None = None
+    """Why it is only shown, if it is. It then neither holds nor is refuted."""
+    parts: tuple[int, int] | None = None
+    """If it is made of several: how many of them met the rule, and how many were tested."""
+
     def __post_init__(self) -> None:
+        for name in ("holds", "margin"):
+            object.__setattr__(self, name, plain(getattr(self, name)))
+        if self.details:
+            object.__setattr__(self, "details", as_stored(self.details, f"a detail of {self.rule!r}"))
         if not isinstance(self.holds, bool):
             raise TypeError(f"an outcome holds or not: got {self.holds!r}, not a bool")
         if self.margin is not None and not math.isfinite(self.margin):
@@ -55,6 +65,17 @@ class Outcome:
     def inconclusive(self, why: str) -> Self:
         """It was measured, and came too near the rule's edge to tell. Its figures are still recorded."""
         return replace(self, holds=False, undecided=why)
+
+    def not_judged(self, why: str) -> Self:
+        """Its figures are shown, and pass no judgement: a paper's number on other stimuli, for example."""
+        details = {key: value for key, value in self.details.items() if key not in ("within", "limit")}
+        nothing: dict[str, Any] = {"holds": False, "margin": None, "undecided": None, "log_margin": False}
+        return replace(self, rule=f"none, since {why}", unjudged=why, details=details, **nothing)
+
+    def as_a_rate(self) -> Self:
+        """For a control that only describes: how often its rule is met is reported, and not judged."""
+        counted = replace(self, parts=self.parts or (int(self.holds), 1))
+        return counted.not_judged(f"this only counts how often {self.rule}")
 
     def showing(self, *charts: Chart, **details: Any) -> Self:
         """With charts for the report, and any other figures for the record."""
@@ -104,13 +125,17 @@ def _ends(number: float | Estimate) -> tuple[float, float]:
 
 
 def every(outcomes: Sequence[Outcome | None], labels: Sequence[str], rule: str) -> Outcome:
-    """Holds when all do, and there is at least one. None stands for a part that could not be tested."""
+    """Holds when all do. None stands for a part that could not be tested, and at least one must be."""
     parts = list(zip(labels, outcomes, strict=True))
-    undecided = [each.undecided for _, each in parts if each is not None and not each.holds]
-    tested = [(label, outcome) for label, outcome in parts if outcome is not None]
-    untested = [label for label, outcome in parts if outcome is None]
-    if untested and not tested:
-        raise NotTested(f"none of its {len(untested)} parts could be tested")
+    tested = [(label, each) for label, each in parts if each is not None and not each.unjudged]
+    untested = [label for label, each in parts if each is None or each.unjudged]
+    if not tested:
+        raise NotTested(
+            f"none of its {len(parts)} parts could be tested" if parts else "it has no parts to test"
+        )
+    failing = [each for _, each in tested if not each.holds]
+    undecided = [each.undecided for each in failing]
+    details: dict[str, JsonValue] = {label: each.details for label, each in tested if each.details}
     untested += [f"{label}: {part}" for label, outcome in tested for part in outcome.untested]
     failures = [f"{label}: {outcome.observed}" for label, outcome in tested if not outcome.holds]
     observed = [f"{len(tested) - len(failures)} of {len(tested)} hold", *failures[:_FAILURES_SHOWN]]
@@ -118,12 +143,16 @@ def every(outcomes: Sequence[Outcome | None], labels: Sequence[str], rule: str) 
         observed.append(f"and {len(failures) - _FAILURES_SHOWN} more")
     margins = [outcome.margin for _, outcome in tested if outcome.margin is not None]
     return Outcome(
-        holds=bool(tested) and not failures,
+        holds=not failures,
         rule=rule,
         margin=min(margins, default=None),
         observed="; ".join(observed),
         marks=tuple(dict.fromkeys(mark for _, outcome in tested for mark in outcome.marks)),
+        details={"parts": details} if details else {},
+        charts=tuple(chart for _, each in tested for chart in each.charts),
+        evidence=tuple(measurement for each in failing for measurement in each.evidence),
         untested=tuple(untested),
+        parts=(len(tested) - len(failing), len(tested)),
         undecided=undecided[0] if undecided and all(undecided) else None,  # a clear failure decides it
         log_margin=len(margins) == len(tested) and all(outcome.log_margin for _, outcome in tested),
     )

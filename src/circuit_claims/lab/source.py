@@ -20,6 +20,7 @@ from circuit_claims.spec.request import (
     Measurement,
     Request,
 )
+from circuit_claims.spec.stored import as_stored
 from circuit_claims.spec.study import Study
 from circuit_claims.spec.subject import Subject
 
@@ -122,9 +123,9 @@ class Source:
         return self.batch(name, lambda: build(self.fast_engine()))
 
     def derive(self, name: str, compute: Callable[[], T]) -> T:
-        """A result that needs the weights but is no measurement. It must be JSON, for the record."""
+        """A result that needs the weights but is no measurement. It is returned as the record will hold it."""
         if not self.replayed:
-            self.derived[name] = self.once(name, compute)
+            self.derived[name] = self.once(name, lambda: as_stored(compute(), f"derive: {name!r:.60}"))
         elif self.replay and name in self.replay.derived:
             self.derived[name] = self.replay.derived[name]
         else:

@@ -1,6 +1,7 @@
 """Gives each claim test one pytest item for every job and case."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, fields
@@ -90,7 +91,7 @@ class Collection:
     def _checks(self, claim: Declaration, job: Job) -> list[Check]:
         if job.stored and not replays(claim, job, job.stored):
             return []
-        if claim.origin != "user" and claim.finding:
+        if claim.origin != "user" and (claim.finding or job.study.source):
             self._folders.setdefault(job, set()).add(claim.path.parent)
         stored = job.stored and job.stored.claim(claim.id)
         cases = claim.cases(job) if stored or applies(claim, job) else []
@@ -123,9 +124,13 @@ class Collection:
         # The item's id is that of the test's own parameters, then ours. Escaping leaves hyphens as they are.
         our_parts = check.pytest_id.count("-") + 1
         own_id = "-".join(item.callspec.id.split("-")[:-our_parts])
-        wording = " ".join((inspect.getdoc(item.function) or "").split("\n\n")[0].split())
+        wording, *notes = (
+            " ".join(each.split()) for each in (inspect.getdoc(item.function) or "").split("\n\n")
+        )
+        wording = (check.claim.wording and check.claim.wording(check.job)) or wording
+        id = case_id((check.case, own_id)) or "all"
         item.stash[PLANNED] = Planned(
-            check.claim, check.job, check.case, case_id((check.case, own_id)) or "all", wording
+            check.claim, check.job, check.case, id, wording, "\n\n".join(notes) or None
         )
         item.add_marker("gpu")
         if check.claim.origin == "control":
@@ -158,9 +163,20 @@ class Collection:
         ]
 
     def _is_whole(self, job: Job) -> bool:
-        return job in self._folders and not self.narrowed(job)
+        return bool(job.study.finding) and job in self._folders and not self.narrowed(job)
 
     def narrowed(self, job: Job) -> bool:
-        """Whether some files of its finding were left out. A finding's claim tests share a folder."""
+        """Whether some files of its finding or its source were left out. Their claim tests share a folder."""
         siblings = {path for folder in self._folders.get(job, ()) for path in folder.glob("test_*.py")}
-        return any(b"claim" in path.read_bytes() for path in siblings - self.config.stash[COLLECTED])
+        return any(
+            _may_hold_claims_of(job, path.read_bytes()) for path in siblings - self.config.stash[COLLECTED]
+        )
+
+
+def _may_hold_claims_of(job: Job, code: bytes) -> bool:
+    """Of a file that was not imported. In doubt it may, unless it names studies and none is this job's."""
+    if job.study.finding:
+        return b"claim" in code
+    named = {Path(os.fsdecode(name)).stem for name in re.findall(rb"""study\s*=\s*["']([^"']+)""", code)}
+    ours = {job.study.name, *(Path(reference).stem for reference in job.options.study)}
+    return b"claim" in code and b"source" in code and not (named and named.isdisjoint(ours))

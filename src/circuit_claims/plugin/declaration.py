@@ -1,6 +1,6 @@
 """What a test's `claim` markers declare, and the cases that follow from it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
@@ -13,8 +13,11 @@ from circuit_claims.plugin.shared import has_its_own_marker
 from circuit_claims.record.jobs import Job
 from circuit_claims.record.schema import Origin
 from circuit_claims.spec.finding import Each, findings
+from circuit_claims.spec.stored import plain
 
 _WITNESS = "_claims_fixture_"
+NO_CASES = object()
+"""The one case of a claim whose `each` gave none. It is not tested."""
 
 
 def witness(fixture: str) -> str:
@@ -36,6 +39,10 @@ class Declaration:
     needs: Callable[[Job], object] | None = None
     features: bool = True
     """False if the claim does not rest on the dictionary, and so can be tested where that no longer fits."""
+    question: str | None = None
+    """For a control, the reviewer's question that it helps to answer."""
+    wording: Callable[[Job], str | None] | None = None
+    """Gives what to say in place of the test's docstring, on a job for which its rule is another."""
 
     @property
     def findings_fixtures(self) -> set[str]:
@@ -52,7 +59,12 @@ class Declaration:
             )
         declared = [fixture.each for fixture in offered if fixture.each and fixture.name in self.fixtures]
         each = self.each or (declared[-1] if declared else None)
-        return list(each(job.study)) if each else [None]
+        cases = each(job.study) if each else [None]
+        if isinstance(cases, str | bytes) or not isinstance(cases, Iterable):
+            raise ClaimsError(
+                f"{self.id}: `each` gave {cases!r:.60}: give a list of cases, in square brackets"
+            )
+        return list(cases) or [NO_CASES]
 
 
 _KEYWORDS = [field.name for field in fields(Declaration) if field.name not in ("id", "path", "fixtures")]
@@ -80,8 +92,10 @@ def declared(metafunc: pytest.Metafunc) -> Declaration | None:
         raise ClaimsError(
             f"{test.nodeid}: there is no origin {origin!r}: {suggest(str(origin), get_args(Origin))}"
         )
-    if not all(callable(keywords[key]) for key in ("each", "needs") if key in keywords):
-        raise ClaimsError(f"{test.nodeid}: `each` takes a function of the study, and `needs` one of the job")
+    if not all(callable(keywords[key]) for key in ("each", "needs", "wording") if key in keywords):
+        raise ClaimsError(
+            f"{test.nodeid}: `each` takes a function of the study, and `needs` and `wording` one of the job"
+        )
     if not has_check:
         raise ClaimsError(
             f"{test.nodeid}: a claim test takes the `check` fixture, and ends in check(outcome)"
@@ -91,6 +105,7 @@ def declared(metafunc: pytest.Metafunc) -> Declaration | None:
 
 def case_id(case: object) -> str:
     """A case is text, a number, or a tuple or dict of those."""
+    case = None if case is NO_CASES else plain(case)
     if isinstance(case, Mapping):
         case = tuple(case.values())
     if isinstance(case, tuple | list):

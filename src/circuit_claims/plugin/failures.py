@@ -10,6 +10,9 @@ from circuit_claims.record.schema import Case
 from circuit_claims.record.verdicts import Difference
 from circuit_claims.views import words
 
+_MOST_PROMPTS = 12
+"""The record has them all."""
+
 
 def explain(
     item: pytest.Item, outcome: Outcome | None, case: Case | None = None, difference: Difference | None = None
@@ -17,12 +20,13 @@ def explain(
     planned = item.stash[PLANNED]
     found = words.outcome(case) if case else "refuted"
     fields = [("claim", planned.wording)]
+    fields += [("note", paragraph) for paragraph in (planned.notes or "").split("\n\n") if paragraph]
     if case and difference:
         fields.append(("expected", _expected(case, difference)))
     if outcome is None:
         fields.append(("why", case.why or "" if case else ""))
     else:
-        for measurement in outcome.evidence:
+        for measurement in outcome.evidence[:_MOST_PROMPTS]:
             fields.append(("prompt", repr(measurement.prompt)))
             fields += [("edit", describe_edit(edit)) for edit in measurement.edits]
             if outcome.observed != (predicted := describe_prediction(measurement)):

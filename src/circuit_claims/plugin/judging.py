@@ -13,7 +13,6 @@ from circuit_claims.lab.outcome import Outcome
 from circuit_claims.plugin.planned import Planned
 from circuit_claims.record.provenance import same_rules
 from circuit_claims.record.schema import Case, Mark, Run
-from circuit_claims.record.verdicts import VERDICTS
 from circuit_claims.spec.subject import FITTED
 from circuit_claims.views import words
 
@@ -60,8 +59,8 @@ class Attempt:
                     "is a donor missing, or the position 0?"
                 )
         self.outcome = outcome
-        if outcome.undecided:
-            raise NotTested(outcome.undecided)
+        if why := outcome.undecided or outcome.unjudged:
+            raise NotTested(why)
 
     def case(self, planned: Planned) -> Case:
         """A refutation stands whatever followed it. A pass needs the whole test to have gone well."""
@@ -77,9 +76,9 @@ class Attempt:
                 case = Case.model_validate(
                     dict(case) | {name: getattr(outcome, name) for name in _FROM_THE_OUTCOME}
                 )
-            if outcome.undecided:
-                case.holds, case.why = None, f"{outcome.undecided}: {outcome.observed}"
-                applying["inconclusive"] = True
+            if why := outcome.undecided or outcome.unjudged:
+                case.holds, case.why = None, f"{why}: {outcome.observed}"
+                applying["inconclusive" if outcome.undecided else "not-judged"] = True
         elif self.error or self.skipped:
             case.why, case.ran = private(self.error or self.skipped or ""), False
         else:
@@ -96,7 +95,7 @@ def _edits_a_supernode(lab: Lab, outcome: Outcome) -> bool:
     return any(not edited.isdisjoint(features) for features in lab.subject.supernodes.values())
 
 
-_FROM_THE_OUTCOME = ("holds", "margin", "rule", "observed", "marks", "untested", "details", "charts")
+_FROM_THE_OUTCOME = ("holds", "margin", "rule", "observed", "marks", "untested", "details", "charts", "parts")
 _WHY_UNTESTED: dict[Mark, type[NotTested]] = {"absent": Unavailable, "untrusted": Untrusted, "taken": Taken}
 
 
@@ -106,16 +105,18 @@ def private(message: str) -> str:
 
 def reconciled(case: Case, stored: Case | None, run: Run, planned: Planned) -> Case:
     """A replayed case, held against the stored one. They may differ only because a rule has changed."""
-    if stored and stored.holds == case.holds:
-        if case.holds is None:  # the source knew better why
-            return case if {"untrusted", "inconclusive"} & set(case.marks) else stored
+    if stored and stored.verdict == case.verdict:
+        if case.verdict == "not-tested":  # the source knew better why
+            return case if "untrusted" in case.marks else stored
         return case.model_copy(update={"was": stored.was})
-    if stored and stored.holds is None and case.holds:
+    if stored and stored.verdict == "not-tested" and case.holds is not False:
         return stored  # a replay cannot see all that the source doubted, such as what `lab.derive` drew on
     # A mended rule asks more before it tests a case, or is worded anew. Lost measurements are neither.
-    mended = stored and stored.holds is not None and case.rule != stored.rule and "absent" not in case.marks
+    mended = (
+        stored and stored.verdict != "not-tested" and case.rule != stored.rule and "absent" not in case.marks
+    )
     if stored and mended and not same_rules(run.provenance, planned.claim.path):
-        return case.model_copy(update={"was": stored.was or VERDICTS[stored.holds]})
+        return case.model_copy(update={"was": stored.was or stored.verdict})
     raise ClaimsError(
         f"{planned.label}: the record says {words.outcome(stored) if stored else 'nothing'}, "
         f"but its measurements say {words.outcome(case)}"

@@ -15,6 +15,7 @@ class Planned:
     case: object
     case_id: str
     wording: str
+    notes: str | None
 
     @property
     def label(self) -> str:

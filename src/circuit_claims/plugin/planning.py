@@ -76,6 +76,8 @@ def _claims(planned: list[Planned]) -> list[Claim]:
                 verdict="not-tested",
                 origin=declared.origin,
                 wording=each.wording,
+                notes=each.notes,
+                question=declared.question,
                 finding=declared.finding,
                 test=as_text(declared.path.name),
                 cases=[],

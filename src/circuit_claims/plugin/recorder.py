@@ -81,7 +81,7 @@ class Recorder:
             self._snapshots |= update.snapshots
 
     def record(self) -> Record:
-        record = Record(format=2, status="partial", runs=list(self.runs.values()))
+        record = Record(format=3, status="partial", runs=list(self.runs.values()))
         for _, claim, verdict in verdicts.verdicts(record):
             claim.verdict = verdict
             judged_anew = verdict != claim.was and all(case.ran for case in claim.cases)

@@ -14,6 +14,7 @@ from circuit_claims.lab.features import PROMOTES
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.plugin.collection import Collection
+from circuit_claims.plugin.declaration import NO_CASES
 from circuit_claims.plugin.failures import explain
 from circuit_claims.plugin.judging import Attempt, private, reconciled
 from circuit_claims.plugin.planned import PLANNED, Planned
@@ -25,6 +26,7 @@ from circuit_claims.record import verdicts
 from circuit_claims.record.jobs import Job
 from circuit_claims.record.schema import Case, Run
 from circuit_claims.spec.request import Measurement
+from circuit_claims.views.words import outcome as outcome_of
 from circuit_claims.views.words import printable
 
 
@@ -114,10 +116,12 @@ class Runner:
             pytest.skip("its report is rewritten")
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
-    def pytest_skip_what_the_source_did_not_run(self, item: pytest.Item) -> None:
+    def pytest_skip_what_cannot_run(self, item: pytest.Item) -> None:
         planned = item.stash.get(PLANNED, None)
         if planned and (stored := self._stored_case(planned)) and not stored.ran:
             pytest.skip(f"not run in the record that is replayed: {printable(stored.why or '')}")
+        if planned and planned.case is NO_CASES:
+            raise NotTested("its `each` gave no cases")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -201,7 +205,7 @@ class Runner:
         elif case.holds:
             report.outcome, report.longrepr = "passed", None
         elif case.holds is None:
-            line, reason = (item.location[1] or 0) + 1, printable(f"not tested: {case.why}")
+            line, reason = (item.location[1] or 0) + 1, printable(f"{outcome_of(case)}: {case.why}")
             report.outcome, report.longrepr = "skipped", (str(item.path), line, reason)
         else:
             report.outcome, report.longrepr = "skipped", None

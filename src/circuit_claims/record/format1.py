@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, JsonValue
 
 from circuit_claims.files import sha256
 from circuit_claims.lab.drift import thresholds_name, within_rounding
+from circuit_claims.record.schema import FORMAT
 
 _Features = list[tuple[int, int]]
 _Position = int | tuple[int | None, int | None]
@@ -212,8 +213,8 @@ class Record1(_Part):
         ]
 
     def migrated(self) -> dict[str, Any]:
-        """In the shape of format 2, with the verdicts and the status that it was given."""
-        return {"format": 2, "status": self.status, "runs": [_migrated(run, self) for run in self.runs]}
+        """In today's shape, with the verdicts and the status that it was given."""
+        return {"format": FORMAT, "status": self.status, "runs": [_migrated(run, self) for run in self.runs]}
 
 
 _ORIGINS = {"post": "source", "ours": "control"}

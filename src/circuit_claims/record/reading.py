@@ -10,8 +10,9 @@ from pydantic import TypeAdapter
 
 from circuit_claims.files import explained, read_text, sha256
 from circuit_claims.record import verdicts
-from circuit_claims.record.schema import FORMAT, Claim, Record, Verdict, parse, serialise
+from circuit_claims.record.schema import FORMAT, Claim, Record, Verdict
 from circuit_claims.spec.request import AnyEdit, Measurement
+from circuit_claims.spec.stored import parse, serialise
 
 
 def read_record(path: Path) -> Record:
@@ -34,13 +35,20 @@ def read_record(path: Path) -> Record:
         else:
             digest = sha256(serialise(stored))
             _share_edits(stored)
-            record = Record.model_validate(stored).stored_as(digest)
+            # Format 2 is format 3 with fewer verdicts and fields.
+            record = Record.model_validate(stored | {"format": FORMAT} if version == 2 else stored).stored_as(
+                digest
+            )
             hashes = [
                 (sha256(serialise(run["resolved_study"])), sha256(serialise(run["resolved_subject"])))
                 for run in stored["runs"]
             ]
         if problem := next(_contradictions(record, hashes, version), None):
             raise ValueError(f"{problem}: the record was altered")
+    for _, claim, verdict in verdicts.verdicts(record) if version == 2 else ():
+        claim.verdict = (
+            verdict  # it stored an inconclusive claim as not tested, and showed it as inconclusive
+        )
     return record
 
 
@@ -61,6 +69,8 @@ def _share_edits(stored: Any) -> None:
 def _contradictions(record: Record, hashes: list[tuple[str, str]], version: object) -> Iterator[str]:
     for run, claim, verdict in verdicts.verdicts(record):
         expected = _format_1_verdict(claim) if version == 1 else verdict
+        if version == 2 and expected == "inconclusive":
+            expected = "not-tested"
         if claim.verdict != expected:
             yield f"{claim.id} on {run.subject} is stored as {claim.verdict}, but its cases make it {expected}"
     if record.status != verdicts.status(record):

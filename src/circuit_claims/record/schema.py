@@ -1,6 +1,5 @@
 """The record of a run: everything that was measured and judged. Every view derives from it."""
 
-import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue, PrivateAttr
@@ -8,16 +7,31 @@ from pydantic import BaseModel, ConfigDict, JsonValue, PrivateAttr
 from circuit_claims.files import sha256
 from circuit_claims.spec.charts import Chart
 from circuit_claims.spec.request import Measurement
+from circuit_claims.spec.stored import parse, serialise
 from circuit_claims.spec.subject import Known, Subject
 
-FORMAT = 2
-Verdict = Literal["holds", "refuted", "not-tested"]
+FORMAT = 3
+Verdict = Literal["holds", "refuted", "inconclusive", "not-judged", "not-tested"]
+"""`inconclusive` was measured, too near the edge of its rule to tell. `not-judged` was measured only to be shown."""
 Status = Literal["complete", "partial", "error"]
 Origin = Literal["source", "control", "user", "setup"]
 """The source's own claim, a control that was added to it, a claim of the user's, or a check of the set-up."""
 Mark = Literal[
-    "seen", "confounded", "implied", "close", "no-edit", "inconclusive", "untrusted", "absent", "taken"
+    "seen",
+    "confounded",
+    "implied",
+    "close",
+    "no-edit",
+    "inconclusive",
+    "not-judged",
+    "untrusted",
+    "absent",
+    "taken",
 ]
+
+
+_MEASURED: tuple[Verdict, ...] = ("inconclusive", "not-judged")
+"""A case's marks that are its verdict too."""
 
 
 class _Part(BaseModel):
@@ -32,7 +46,7 @@ class Case(_Part):
     rule: str | None = None
     observed: str | None = None
     why: str | None = None
-    """Why it was not tested."""
+    """Why it neither holds nor is refuted."""
     ran: bool = True
     """False if it was deselected, cut short or ended in an error. Its claim then never holds."""
     marks: list[Mark] = []
@@ -44,6 +58,14 @@ class Case(_Part):
     """In a replay, how its source judged it, under a rule that has changed since."""
     details: dict[str, JsonValue] = {}
     charts: list[Chart] = []
+    parts: tuple[int, int] | None = None
+    """For a case that is made of several: how many of them met the rule, and how many were tested."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.holds is not None:
+            return "holds" if self.holds else "refuted"
+        return next((each for each in _MEASURED if each in self.marks), "not-tested")
 
 
 class Claim(_Part):
@@ -51,6 +73,10 @@ class Claim(_Part):
     verdict: Verdict
     origin: Origin
     wording: str
+    notes: str | None = None
+    """The rest of its test's docstring."""
+    question: str | None = None
+    """That which a control helps to answer."""
     finding: str | None = None
     test: str | None = None
     """The name of the file that holds its test."""
@@ -117,7 +143,7 @@ class Run(_Part):
 
 
 class Record(_Part):
-    format: Literal[2]
+    format: Literal[3]
     status: Status
     runs: list[Run]
     _digest: str | None = PrivateAttr(None)
@@ -135,20 +161,6 @@ class Record(_Part):
     def stored_as(self, digest: str) -> "Record":
         self._digest = digest
         return self
-
-
-def parse(text: str) -> Any:
-    """JSON, in which 2.0 and 2 are one number: tools disagree on how to write it."""
-
-    def number(literal: str) -> float:
-        return int(value) if (value := float(literal)).is_integer() and abs(value) < 2**53 else value
-
-    return json.loads(text, parse_float=number)
-
-
-def serialise(data: object) -> str:
-    """The one way in which format 2 is written and hashed: sorted keys, no spaces, a final newline."""
-    return json.dumps(data, sort_keys=True, separators=(",", ":"), ensure_ascii=False) + "\n"
 
 
 def canonical(text: str) -> str:

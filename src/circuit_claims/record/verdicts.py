@@ -7,10 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from circuit_claims.record.schema import Case, Claim, Origin, Record, Run, Status, Verdict
+from circuit_claims.spec.subject import Known
 
 AGREES, DIFFERS, NOTHING_TESTED = 0, 1, 5
 """The exit codes. The last is also pytest's, for a run in which no test was collected."""
-VERDICTS: dict[bool | None, Verdict] = {True: "holds", False: "refuted", None: "not-tested"}
+LISTED: dict[Verdict, Known] = {
+    "refuted": "refuted",
+    "inconclusive": "inconclusive",
+    "not-tested": "untestable",
+}
+"""The table of a subject file in which a case of each verdict is listed."""
 
 Change = Literal["unexpected", "regression", "other"]
 """Not as the subject file lists it; worse than in the base run; or different from that in some other way."""
@@ -31,12 +37,16 @@ def verdict(claim: Claim, base: Claim | None = None) -> Verdict:
     """`base` is the same claim in the run that this one is held against."""
     if any(case.holds is False for case in claim.cases):
         return "refuted"
+    if any(not case.ran or "untrusted" in case.marks for case in claim.cases):
+        return "not-tested"
+    found = {case.verdict for case in claim.cases}
+    if "inconclusive" in found:
+        return "inconclusive"
+    if "holds" not in found:
+        return "not-judged" if "not-judged" in found else "not-tested"
     refuted_in_base = {case.id: case for case in base.cases if case.holds is False} if base else {}
-    for case in claim.cases:
-        in_doubt = "untrusted" in case.marks or "inconclusive" in case.marks
-        if not case.ran or in_doubt or _hides_a_failure(case, refuted_in_base.get(case.id)):
-            return "not-tested"
-    return "holds" if any(case.holds for case in claim.cases) else "not-tested"
+    hides = any(_hides_a_failure(case, refuted_in_base.get(case.id)) for case in claim.cases)
+    return "not-tested" if hides else "holds"
 
 
 def _hides_a_failure(case: Case, refuted_in_base: Case | None) -> bool:
@@ -64,17 +74,23 @@ def status(record: Record) -> Status:
 
 def listed_as(case: Case) -> Verdict:
     """What the subject file expects of a case. It expects one that it does not list to hold."""
-    if case.known == "unstable" or not case.ran or not {"absent", "taken"}.isdisjoint(case.marks):
-        return VERDICTS[case.holds]
-    return "refuted" if case.known == "refuted" else "not-tested" if case.known == "untestable" else "holds"
+    if (
+        case.known == "unstable"
+        or not case.ran
+        or not {"absent", "taken", "not-judged"}.isdisjoint(case.marks)
+    ):
+        return case.verdict
+    if (case.known, case.verdict) == ("untestable", "inconclusive"):  # where files of release 0.3 list it
+        return case.verdict
+    return next((verdict for verdict, table in LISTED.items() if table == case.known), "holds")
 
 
 def change_from(before: Case | None, after: Case | None) -> Change | None:
     """A regression: the case held and now does not, or it is refuted and was not."""
-    held, holds = (case.holds if case else None for case in (before, after))
-    if held == holds:
+    was, now = (case.verdict if case else "not-tested" for case in (before, after))
+    if was == now or now == "not-judged":
         return None
-    return "regression" if held is True or holds is False else "other"
+    return "regression" if was == "holds" or now == "refuted" else "other"
 
 
 def fails(origin: Origin, change: Change, *, strict: bool, is_base: bool = False) -> bool:
@@ -100,9 +116,9 @@ def difference(
 ) -> Difference | None:
     expected: Verdict | None
     change: Change | None
-    found = VERDICTS[case.holds]
+    found = case.verdict
     if run.base and claim.origin != "setup":
-        expected, change = VERDICTS[in_base.holds] if in_base else None, change_from(in_base, case)
+        expected, change = in_base.verdict if in_base else None, change_from(in_base, case)
     else:
         expected = listed_as(case)
         change = "unexpected" if expected != found else None
@@ -123,7 +139,7 @@ def differences_between(before: Run | None, after: Run | None, strict: bool = Fa
             if origin == "setup" and not (now and now.holds is False):
                 continue  # which set-up checks run depends on the options, not on the model
             if change := change_from(was, now):
-                expected, found = (VERDICTS[each.holds] if each else None for each in (was, now))
+                expected, found = (each.verdict if each else None for each in (was, now))
                 yield Difference(
                     runs[-1], claim, case, change, expected, found, fails(origin, change, strict=strict)
                 )
@@ -144,7 +160,7 @@ def tested_something(record: Record) -> bool:
         if case.ran
     ]
     cases = [case for origin, case in ran if origin != "setup"] or [case for _, case in ran]
-    return any(case.holds is not None or "taken" in case.marks for case in cases)
+    return any(case.verdict not in ("not-tested", "not-judged") or "taken" in case.marks for case in cases)
 
 
 def exit_code(record: Record, strict: bool = False, found: Iterable[Difference] | None = None) -> int:

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from circuit_claims.files import Frozen
+from circuit_claims.spec.stored import plain
 
 Label = Annotated[str, Field(coerce_numbers_to_str=True)]
 
@@ -18,6 +19,11 @@ class _Chart(Frozen):
     caption: str
     claims: tuple[str, ...] = ()
     """For a finding's figure, the claims that it stands beside. One that a case shows is beside that case's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_arrays(cls, fields: object) -> object:
+        return plain(fields)
 
 
 class Heatmap(_Chart):

@@ -14,8 +14,8 @@ from circuit_claims.files import SUITE, Name, Typed, as_text, explained, find, r
 from circuit_claims.spec.options import Dtype
 from circuit_claims.spec.request import Feature
 
-Known = Literal["refuted", "unstable", "untestable"]
-KNOWN: tuple[Known, ...] = ("refuted", "unstable", "untestable")
+Known = Literal["refuted", "inconclusive", "unstable", "untestable"]
+KNOWN: tuple[Known, ...] = ("refuted", "inconclusive", "unstable", "untestable")
 _Index = Annotated[StrictInt, Field(ge=0)]
 
 
@@ -112,6 +112,7 @@ class Subject(ForStudy):
     """Set by `--model`: the model on which the features were found."""
     studies: dict[Name, ForStudy] = {}
     refuted: Cases = {}
+    inconclusive: Cases = {}
     unstable: Cases = {}
     untestable: Cases = {}
 

@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--out", type=Path, metavar="FILE", help="default: report.html beside the record")
     report.add_argument("--svg", type=Path, metavar="FOLDER", help="also save each figure here")
     compare = command("compare", "hold later records against the first; exit 1 on a regression", "strict")
-    accept = command("accept", "list a record's refuted and untestable cases in the subject's file")
+    accept = command("accept", "list a record's cases that do not hold in the subject's file")
     accept.add_argument("--subject", required=True, metavar="FILE")
     for reader in (report, compare, accept, command("cite", "print a sentence and BibTeX for a record")):
         reader.add_argument("record", **record)  # type: ignore[arg-type]

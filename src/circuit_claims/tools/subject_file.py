@@ -9,7 +9,7 @@ import tomlkit
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import explained, read_text, write
 from circuit_claims.record.schema import Case, Claim, Record
-from circuit_claims.record.verdicts import VERDICTS, listed_as
+from circuit_claims.record.verdicts import LISTED, listed_as
 from circuit_claims.spec.subject import Listing, Subject
 
 
@@ -27,9 +27,8 @@ def write_subject(subject: Subject, path: Path) -> None:
 
 
 def _listing(case: Case, label: str) -> Listing | None:
-    if case.holds is False:
-        return Listing("refuted", label, case.observed or "refuted")
-    return Listing("untestable", label, case.why or "not tested") if case.holds is None else None
+    table = LISTED.get(case.verdict)
+    return Listing(table, label, case.why or case.observed or case.verdict) if table else None
 
 
 def accept(record: Record, subject: Subject, path: Path) -> list[str]:
@@ -55,7 +54,7 @@ def _accept_claim(document: Any, subject: Subject, study: str, claim: Claim) -> 
     for case in claim.cases:
         label = f"{claim.id}[{case.id}]"
         was, now = subject.known(study, claim.id, case.id), _listing(case, label)
-        if listed_as(case.model_copy(update={"known": was and was.kind})) == VERDICTS[case.holds]:
+        if listed_as(case.model_copy(update={"known": was and was.kind})) == case.verdict:
             continue
         if was and was.label != label:
             raise ClaimsError(

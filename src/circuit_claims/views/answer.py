@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from textwrap import shorten
 from typing import Literal, get_args
 
-from circuit_claims.record.schema import Case, Claim, Origin, Run
+from circuit_claims.record.schema import Case, Claim, Origin, Run, Verdict
 from circuit_claims.views import words
 
 Detail = Literal["qualifiers", "names", "counts"]
@@ -14,11 +14,12 @@ _BRIEF: tuple[Detail, ...] = ("qualifiers",)
 _MOST_NAMED = 5
 _LONGEST_OBSERVATION = 100
 _CHANGED, _UNTESTED = "under a changed rule", "with untested cases"
-_VERBS: dict[words.Standing, tuple[str, str]] = {
+_VERBS: dict[Verdict, tuple[str, str]] = {
     "holds": ("holds", "hold"),
     "refuted": ("is refuted", "are refuted"),
     "inconclusive": ("is inconclusive", "are inconclusive"),
-    "not tested": ("was not tested", "were not tested"),
+    "not-judged": ("is shown but not judged", "are shown but not judged"),
+    "not-tested": ("was not tested", "were not tested"),
 }
 _WEAKNESSES: dict[str, Callable[[Case], object]] = {
     _UNTESTED: lambda case: case.holds is None or case.untested,
@@ -62,7 +63,7 @@ def _by_how_much(claim: Claim, named: bool) -> str:
 
 
 def _remarks(claims: list[Claim], details: Collection[Detail], named: bool) -> str:
-    """About claims of one standing. They are `named` unless there is only one claim in all."""
+    """About claims of one verdict. They are `named` unless there is only one claim in all."""
     nameable = claims[0].verdict == "refuted" and len(claims) <= _MOST_NAMED
     if "counts" in details and (nameable or (claims[0].verdict == "holds" and not named)):
         return "; ".join(_by_how_much(claim, named) for claim in claims)
@@ -77,8 +78,8 @@ def _remarks(claims: list[Claim], details: Collection[Detail], named: bool) -> s
 def clause(claims: list[Claim], whole: str = "", details: Collection[Detail] = _BRIEF) -> str:
     """Such as "8 of WHOLE hold (1 implied), 1 is refuted and 1 was not tested". One claim is `whole` itself."""
     parts: list[str] = []
-    for standing, verbs in _VERBS.items():
-        if alike := [claim for claim in claims if words.standing(claim) == standing]:
+    for verdict, verbs in _VERBS.items():
+        if alike := [claim for claim in claims if claim.verdict == verdict]:
             subject = f"{len(alike)} of {whole}" if whole and not parts else str(len(alike))
             remarks = _remarks(alike, details, named=len(claims) > 1)
             said = f"{subject if len(claims) > 1 else whole} {verbs[len(alike) > 1]}".lstrip()

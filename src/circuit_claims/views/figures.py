@@ -131,7 +131,7 @@ class _Cell(NamedTuple):
 
 
 def _cell(claim: Claim | None, run: Run) -> _Cell:
-    if claim is None or claim.verdict == "not-tested":
+    if claim is None or claim.verdict not in ("holds", "refuted"):
         return _Cell(0, "", "\N{EN DASH}")
     tested = [case.holds for case in claim.cases if case.holds is not None]
     sign = "*" if words.qualifiers(claim, run) else ""

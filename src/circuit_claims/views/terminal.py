@@ -179,14 +179,16 @@ def _tells(claim: Claim, case: Case, tabled: bool, worded: bool) -> bool:
     """Whether a case that does not fail the run deserves a line."""
     if tabled and words.finding(claim):
         return not worded
-    tried = case.holds is None and case.ran and {"absent", "taken", "untrusted"}.isdisjoint(case.marks)
-    return case.holds is False or (tabled and tried and len(claim.cases) == 1)
+    tried = (
+        case.verdict == "not-tested" and case.ran and {"absent", "taken", "untrusted"}.isdisjoint(case.marks)
+    )
+    return case.verdict in ("refuted", "inconclusive") or (tabled and tried and len(claim.cases) == 1)
 
 
 def _case_line(claim: Claim, case: Case, difference: Difference | None, longest: int | None) -> str:
     """A reason may end in its remedy, so only what was observed is cut short."""
     label = claim.id if case.id == "all" else f"{claim.id}[{case.id}]"
-    found = "inconclusive" if "inconclusive" in case.marks else words.outcome(case)
+    found = words.outcome(case)
     if difference and difference.expected != "holds":
         label += f" (expected: {words.said(difference.expected)})"
     line = words.printable(f"{found} {label}: {case.observed or case.why or case.rule}")

@@ -1,11 +1,9 @@
 """The phrases that every view uses, so that no two can disagree."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 from circuit_claims.lab.display import counted as counted
 from circuit_claims.record.schema import Case, Claim, Mark, Origin, Record, Run, Verdict
-from circuit_claims.record.verdicts import VERDICTS
 from circuit_claims.spec.subject import FITTED
 
 ORIGINS: dict[Origin, str] = {
@@ -20,12 +18,9 @@ MARKS: dict[Mark, str] = {
     "seen": "the features were chosen, or their dictionary trained, on this member",
     "close": "one step of rounding in the model's dtype could give the other outcome",
     "no-edit": "an edit changed nothing, as when a feature that is zero is scaled",
-    "inconclusive": "it was measured, and came too near the edge of its rule to tell",
     "untrusted": "the doubt about it keeps its whole claim from holding",
 }
 """What the marks that qualify a case mean."""
-Standing = Literal["holds", "refuted", "inconclusive", "not tested"]
-"""A verdict as it is shown. An inconclusive claim was measured, and its verdict is `not-tested`."""
 _NAMES_SHOWN = 12
 
 
@@ -39,7 +34,7 @@ def said(verdict: Verdict | None) -> str:
 
 
 def outcome(case: Case) -> str:
-    return said(VERDICTS[case.holds])
+    return said(case.verdict)
 
 
 def joined(parts: Sequence[str]) -> str:
@@ -60,35 +55,40 @@ def finding(claim: Claim) -> str | None:
     return claim.cases[0].observed if [case.id for case in claim.cases] == ["all"] else None
 
 
-def standing(claim: Claim) -> Standing:
-    if claim.verdict != "not-tested":
-        return claim.verdict
-    return "inconclusive" if any("inconclusive" in case.marks for case in claim.cases) else "not tested"
+def rate(claim: Claim) -> tuple[int, int]:
+    """How many of its cases, or of their parts, met the rule; and how many were held against it."""
+    counts = [case.parts or (int(bool(case.holds)), int(case.holds is not None)) for case in claim.cases]
+    return sum(met for met, _ in counts), sum(tried for _, tried in counts)
 
 
 def count(claim: Claim) -> str:
     """`holds: 12 of 12` or `refuted: 10 of 12 hold`. A claim of one case, or with no verdict, has no count."""
-    tested = [case.holds for case in claim.cases if case.holds is not None]
-    if claim.verdict == "not-tested" or len(claim.cases) == 1:
-        return standing(claim)
-    return f"{claim.verdict}: {sum(tested)} of {len(tested)}{' hold' if claim.verdict == 'refuted' else ''}"
+    decided = [case.holds for case in claim.cases if case.verdict in ("holds", "refuted", "inconclusive")]
+    if claim.verdict == "not-judged" and rate(claim)[1]:
+        return "not judged: {} of {}".format(*rate(claim))
+    if claim.verdict not in ("holds", "refuted") or len(claim.cases) == 1:
+        return said(claim.verdict)
+    return f"{claim.verdict}: {decided.count(True)} of {len(decided)}{' hold' * (claim.verdict == 'refuted')}"
 
 
 def qualifiers(claim: Claim, run: Run) -> list[str]:
     """All that a reader must know beside the verdict."""
     changed = [f"the rule changed: it was stored as {said(claim.was)}"] if claim.was else []
     unrun = sum(not case.ran for case in claim.cases)
-    if claim.verdict == "not-tested":
-        if undecided := sum("inconclusive" in case.marks for case in claim.cases):
-            return ([f"in {undecided} of {len(claim.cases)} cases"] if len(claim.cases) > 1 else []) + changed
+    verdicts = [case.verdict for case in claim.cases]
+    if claim.verdict == "inconclusive":
+        return [f"in {verdicts.count('inconclusive')} of {len(verdicts)} cases"] * (
+            len(verdicts) > 1
+        ) + changed
+    if claim.verdict in ("not-tested", "not-judged"):
         if not any(case.holds for case in claim.cases):
             return changed
         doubtful = sum(case.ran and (case.holds is None or bool(case.untested)) for case in claim.cases)
         return [f"{unrun or doubtful} of {len(claim.cases)} {'not run' if unrun else 'in doubt'}", *changed]
     tested = [case for case in claim.cases if case.holds is not None]
     found = []
-    if len(tested) < len(claim.cases):
-        found.append(f"{len(claim.cases) - len(tested)} not tested")
+    for verdict in ("inconclusive", "not-judged", "not-tested"):
+        found += [f"{verdicts.count(verdict)} {said(verdict)}"] * (verdict in verdicts)
     if parts := sum(len(case.untested) for case in tested):
         found.append(f"{counted(parts, 'part')} not tested")
     return found + marked(tested, f"one {run.resolved_subject.dtype} step of the other outcome") + changed
