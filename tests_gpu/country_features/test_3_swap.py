@@ -9,7 +9,7 @@ from circuit_claims.swap.rules import becomes, favours, require_potent
 pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
 
-@pytest.mark.claim("headline", each=cases.headline)
+@pytest.mark.claim("headline", each=cases.headline, needs=lambda job: job.study.headline)
 def test_headline(baseline, negated, swap, check):
     """The study's showcase member, swapped, gives the injected group's answer."""
     target = swap.injected.answer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuit_claims.swap.controls import questions
+from circuit_claims.swap.controls import questions, reviewer
 
 pytestmark = pytest.mark.claim(finding="swap", origin="control")
 
@@ -12,19 +12,24 @@ def has_many_questions(job):
     return job.study.attributes and len(job.study.groups) > 2
 
 
-@pytest.mark.claim("questions-move", needs=has_many_questions)
+@pytest.mark.claim("questions-move", question=reviewer.CONCEPT, needs=has_many_questions)
 def test_one_edit_moves_every_question(lab, check):
     """Over all of the study's questions, more than 90% of swaps give the injected group's answer."""
     check(questions.moves(lab, 0.9, with_the_own_question=True))
 
 
-@pytest.mark.claim("unasked-questions-move", needs=has_many_questions)
+@pytest.mark.claim("unasked-questions-move", question=reviewer.CONCEPT, needs=has_many_questions)
 def test_it_moves_questions_that_the_search_never_asked(lab, check):
     """On the questions that the search never ran, more than 85% of swaps give the injected group's answer."""
     check(questions.moves(lab, 0.85, with_the_own_question=False))
 
 
-@pytest.mark.claim("rest-stays", each=lambda study: study.unchanged)
+@pytest.mark.claim(
+    "rest-stays",
+    question=reviewer.SPECIFIC,
+    each=lambda study: study.unchanged,
+    needs=lambda job: job.study.unchanged,
+)
 def test_it_leaves_the_rest_alone(lab, case, check):
     """More than 80% of swaps keep an answer that does not depend on the group."""
     check(questions.leaves_alone(lab, case, 0.8))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuit_claims.swap.controls import targets, world
+from circuit_claims.swap.controls import reviewer, targets, world
 
 pytestmark = pytest.mark.claim(finding="swap", origin="source")
 
@@ -13,7 +13,9 @@ def test_injection_fails_for_rare_groups(lab, check):
     check(targets.success_rises_with_representation(lab))
 
 
-@pytest.mark.claim("swap-rate", origin="control", needs=lambda job: not job.study.is_small)
+@pytest.mark.claim(
+    "swap-rate", question=reviewer.ROBUST, origin="control", needs=lambda job: not job.study.is_small
+)
 def test_most_swaps_work(lab, check):
     """Of members whose baseline is right, more than 80% of swaps give the injected answer."""
     check(world.swap_rate_reaches(lab, 0.8))

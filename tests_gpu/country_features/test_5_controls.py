@@ -3,13 +3,13 @@
 import pytest
 
 from circuit_claims import every, require
-from circuit_claims.swap.controls import ablations, nulls
+from circuit_claims.swap.controls import ablations, nulls, reviewer
 from circuit_claims.swap.rules import becomes, favours, require_potent
 
 pytestmark = pytest.mark.claim(finding="swap", origin="control", needs=lambda job: job.study.is_small)
 
 
-@pytest.mark.claim("beats-random-negation")
+@pytest.mark.claim("beats-random-negation", question=reviewer.CHANCE)
 def test_negation_beats_random_features(lab, baseline, negated, check):
     """Negating the supernode hurts the answer more than negating other active features does."""
     require(baseline.is_right(), "the baseline is wrong, so there is nothing to break")
@@ -17,20 +17,22 @@ def test_negation_beats_random_features(lab, baseline, negated, check):
     check(nulls.outranks_random(lab, baseline, negated))
 
 
-@pytest.mark.claim("beats-random-swap")
+@pytest.mark.claim("beats-random-swap", question=reviewer.CHANCE)
 def test_swap_beats_random_features(lab, baseline, swap, check):
     """Swapping the supernodes favours the injected answer more than swapping other active features does."""
     require_potent(lab, swap.injected.name)
     check(nulls.outranks_random(lab, baseline, swap))
 
 
-@pytest.mark.claim("beats-shuffled-labels")
+@pytest.mark.claim("beats-shuffled-labels", question=reviewer.CHANCE)
 def test_swap_beats_discovery_on_shuffled_labels(lab, check):
     """The supernodes swap more members than those that `discover` finds once group labels are shuffled."""
     check(nulls.beats_shuffled_labels(lab))
 
 
-@pytest.mark.claim("outsiders-miss", needs=lambda job: job.study.is_small and job.study.outsiders)
+@pytest.mark.claim(
+    "outsiders-miss", question=reviewer.SPECIFIC, needs=lambda job: job.study.is_small and job.study.outsiders
+)
 def test_third_groups_do_not_reach_the_answer(lab, member, other, check):
     """Injecting a third group's supernode, in place of the other group's, does not give the other's answer."""
     results = nulls.outsider_swaps(lab, member)
@@ -41,45 +43,45 @@ def test_third_groups_do_not_reach_the_answer(lab, member, other, check):
     )
 
 
-@pytest.mark.claim("beats-mean-difference")
+@pytest.mark.claim("beats-mean-difference", question=reviewer.CHANCE)
 def test_swap_beats_a_mean_difference(lab, swap, check):
-    """The swap favours the injected answer more than an equally long mean-difference vector does."""
+    """How often the swap favours the injected answer more than an equally long mean-difference vector does."""
     require_potent(lab, swap.injected.name)
     steered, target = nulls.mean_difference(lab, swap), swap.injected.answer
     rule = f"the margin of {target} is larger with the supernodes than with the vector"
     outcome = favours(swap, steered, target, rule)
-    check(outcome.showing(vector_swaps=steered.predicts(target).holds))
+    check(outcome.showing(vector_swaps=steered.predicts(target).holds).as_a_rate())
 
 
-@pytest.mark.claim("dose-response")
+@pytest.mark.claim("dose-response", question=reviewer.ROBUST)
 def test_more_injection_does_more(lab, member, other, check):
     """With the negation on, the injected answer gains at each step from no injection to the full dose."""
     require_potent(lab, other.name)
     check(ablations.rises_with_dose(lab, member, other))
 
 
-@pytest.mark.claim("inject-alone")
+@pytest.mark.claim("inject-alone", question=reviewer.PATH)
 def test_injection_alone_swaps(lab, member, baseline, other, check):
-    """Injecting the other supernode is enough, with no negation."""
-    check(becomes(baseline, ablations.inject_alone(lab, member, other), other.answer))
+    """How often injecting the other supernode is enough, with no negation."""
+    check(becomes(baseline, ablations.inject_alone(lab, member, other), other.answer).as_a_rate())
 
 
-@pytest.mark.claim("negate-alone")
+@pytest.mark.claim("negate-alone", question=reviewer.CHANCE)
 def test_negation_alone_does_not_swap(lab, baseline, negated, other, check):
     """Negation alone does not give the other group's answer, so the injection is needed."""
     require_potent(lab, baseline.own.name)
     check(negated.avoids(other.answer))
 
 
-@pytest.mark.claim("leave-one-out")
+@pytest.mark.claim("leave-one-out", question=reviewer.ROBUST)
 def test_no_single_feature_is_needed(lab, member, baseline, other, check):
-    """The swap still works with any one feature left out."""
+    """How often the swap still works with one feature left out."""
     results = ablations.leave_one_out(lab, member, other)
     outcomes = [becomes(baseline, result, other.answer) for result in results.values()]
-    check(every(outcomes, list(results), f"without any one feature, the prediction is {other.answer}"))
+    check(every(outcomes, list(results), f"the prediction is {other.answer} without one feature").as_a_rate())
 
 
-@pytest.mark.claim("every-donor")
+@pytest.mark.claim("every-donor", question=reviewer.ROBUST)
 def test_any_donor_will_do(lab, member, baseline, other, check):
     """The swap works with each of the other group's members as the donor."""
     results = ablations.every_donor(lab, member, other)
@@ -87,7 +89,7 @@ def test_any_donor_will_do(lab, member, baseline, other, check):
     check(every(outcomes, list(results), f"with every donor, the prediction is {other.answer}"))
 
 
-@pytest.mark.claim("free-attention")
+@pytest.mark.claim("free-attention", question=reviewer.ROBUST)
 def test_swap_works_with_free_attention(lab, member, baseline, other, check):
     """The swap works when attention is left free to respond."""
     check(becomes(baseline, ablations.free_attention(lab, member, other), other.answer))

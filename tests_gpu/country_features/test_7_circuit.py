@@ -5,8 +5,10 @@ Layers and heads are chosen on discovery members, and every case is a member tha
 
 import pytest
 
+from circuit_claims.swap.cases import in_a_small_study
 from circuit_claims.swap.circuit import attributes, features, heads, stream
 from circuit_claims.swap.circuit.question import unseen
+from circuit_claims.swap.controls import reviewer
 
 pytestmark = pytest.mark.claim(finding="swap", origin="control", needs=lambda job: job.study.is_small)
 
@@ -15,43 +17,47 @@ def has_supernodes(job):
     return job.study.is_small and job.subject.supernodes
 
 
-@pytest.mark.claim("handover", each=unseen, features=False)
+@pytest.mark.claim("handover", question=reviewer.PATH, each=unseen, features=False)
 def test_the_group_moves_within_a_few_layers(lab, case, check):
     """The group passes from the member's tokens to the last token within a quarter of the layers."""
     check(stream.hands_over(lab, case))
 
 
-@pytest.mark.claim("heads-swap", each=unseen, features=False)
+@pytest.mark.claim("heads-swap", question=reviewer.PATH, each=unseen, features=False)
 def test_a_few_heads_swap(lab, case, check):
     """Patching at most eight heads, chosen on discovery members, gives the other group's answer."""
     check(heads.swap(lab, case))
 
 
-@pytest.mark.claim("heads-beat-random", each=unseen, features=False)
+@pytest.mark.claim("heads-beat-random", question=reviewer.PATH, each=unseen, features=False)
 def test_random_heads_do_not(lab, case, check):
     """Patching as many other heads of the same layers does less, and does not give that answer."""
     check(heads.beat_random(lab, case))
 
 
-@pytest.mark.claim("heads-move-attributes", each=attributes.cases, features=False)
+@pytest.mark.claim(
+    "heads-move-attributes", question=reviewer.CONCEPT, **in_a_small_study(attributes.cases), features=False
+)
 def test_the_same_heads_move_other_attributes(lab, case, check):
     """The same heads swap the answer to another question about the group."""
     check(attributes.swap(lab, case, donors_asked_alike=True))
 
 
-@pytest.mark.claim("heads-carry-the-group", each=attributes.cases, features=False)
+@pytest.mark.claim(
+    "heads-carry-the-group", question=reviewer.CONCEPT, **in_a_small_study(attributes.cases), features=False
+)
 def test_the_heads_carry_the_group_itself(lab, case, check):
     """The heads swap that answer even when the donors are asked the study's own question."""
     check(attributes.swap(lab, case, donors_asked_alike=False))
 
 
-@pytest.mark.claim("features-follow-heads", each=unseen, needs=has_supernodes)
+@pytest.mark.claim("features-follow-heads", question=reviewer.PATH, each=unseen, needs=has_supernodes)
 def test_the_supernodes_follow_the_heads(lab, case, check):
     """Patching the heads moves both supernodes over half of the way to their activations on the donors."""
     check(features.follow_heads(lab, case))
 
 
-@pytest.mark.claim("features-mediate", each=unseen, needs=has_supernodes)
+@pytest.mark.claim("features-mediate", question=reviewer.PATH, each=unseen, needs=has_supernodes)
 def test_the_heads_act_through_the_supernodes(lab, case, check):
     """Over half of the heads' effect on the answer passes through the supernodes."""
     check(features.mediate(lab, case))

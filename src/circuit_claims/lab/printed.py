@@ -91,7 +91,7 @@ def _numbers(value: float | Estimate, interval: tuple[float, float] | None) -> l
     if isinstance(value, Estimate):
         if interval is not None:
             raise ClaimsError("matches_printed: an estimate has its own interval: leave out interval=")
-        value, interval = value.value, (value.low, value.high)
+        return _numbers(value.value, (value.low, value.high))
     ours = _finite("the value", value)
     if interval is None:
         return [ours]

@@ -1,6 +1,7 @@
 """The cases of a swap study's claims, as `each=` takes them."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sized
+from typing import Any, NamedTuple
 
 from circuit_claims.swap.study import SwapStudy
 
@@ -20,6 +21,11 @@ def members(study: SwapStudy) -> list[OneMember]:
 
 def pairs(study: SwapStudy) -> list[MemberAndGroup]:
     return [MemberAndGroup(*pair) for pair in study.pairs]
+
+
+def in_a_small_study(each: Callable[[SwapStudy], Sized]) -> dict[str, Any]:
+    """The marker's keywords for a control that is left out where the study gives it no cases."""
+    return {"each": each, "needs": lambda job: job.study.is_small and len(each(job.study))}
 
 
 def headline(study: SwapStudy) -> list[MemberAndGroup]:

@@ -1,5 +1,6 @@
 """The rules and preconditions that the post's claims and our controls share."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
@@ -8,10 +9,16 @@ from circuit_claims.errors import NotTested, Unavailable, Untrusted
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.lab.result import Result
+from circuit_claims.record.jobs import Job
 from circuit_claims.swap.experiment import NEURON_RATIO, Condition, experiment
 from circuit_claims.swap.trial import Trial, trial
 
 CANNOT_DO_THE_TASK = "the model gets no member's answer right, so there is nothing to swap"
+
+
+def on_neurons(wording: str) -> Callable[[Job], str | None]:
+    """For a claim's marker. Neurons are never zero, so a rule about them is another, and is worded as it ran."""
+    return lambda job: None if job.subject.transcoders else wording
 
 
 def typical_strength(lab: Lab, group: str) -> float:

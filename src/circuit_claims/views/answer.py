@@ -94,17 +94,17 @@ def failed_checks(run: Run) -> list[str]:
 
 
 def opening(run: Run) -> str:
-    """The answer for one run. Controls and set-up checks stand in only where it has nothing else."""
+    """The answer for one run. Set-up checks stand in only where it has nothing else."""
     nouns: dict[Origin, str] = {
         "source": "the source's {}" if run.source else "the study's {}",
         "user": "your {}",
     }
     if not any(of_origin(run, origin) for origin in nouns):
-        nouns = {"control": "our {}"} if of_origin(run, "control") else {"setup": "the set-up's {}"}
-    clauses = []
+        nouns = {} if of_origin(run, "control") else {"setup": "the set-up's {}"}
+    clauses = [] if nouns else ["the study has only our controls"]
     for origin, noun in nouns.items():
         if claims := of_origin(run, origin):
-            kind = {"control": "control", "setup": "check"}.get(origin, "claim")
+            kind = "check" if origin == "setup" else "claim"
             whole = noun.format(f"{len(claims)} {kind}s" if len(claims) > 1 else kind)
             one_refuted = sum(claim.verdict == "refuted" for claim in claims) == 1
             clauses.append(
@@ -112,11 +112,3 @@ def opening(run: Run) -> str:
             )
     found = "; ".join(clauses + failed_checks(run)) or "nothing was tested"
     return f"On {run.subject} ({words.evidence(run)}), {found}."
-
-
-def controls(run: Run) -> list[str]:
-    """A sentence about the run's controls, if it has any."""
-    claims = of_origin(run, "control")
-    if len(claims) > 1:
-        return [f"Of our {len(claims)} controls, {clause(claims)}."]
-    return [f"{clause(claims, 'Our control')}."] if claims else []

@@ -1,4 +1,4 @@
-"""A record as one sentence for each run, and as BibTeX."""
+"""A record as one sentence for each run, with any estimates beneath it, and as BibTeX."""
 
 import re
 from collections.abc import Iterator
@@ -73,7 +73,8 @@ def _subject(claims: list[Claim], run: Run, kept: set[_Optional]) -> str:
     place = run.source if is_cited and run.source else f"the study {_name(run.study)}"
     if len(claims) > 1 or claims[0].origin == "source":
         counted = f"Of {len(claims)} claims" if len(claims) > 1 else "One claim"
-        return f"{counted} in {place}"
+        # Whoever wrote the tests chose them, and a source nearly always claims more.
+        return f"{counted} {'selected from' if run.source else 'in'} {place}"
     [claim] = claims
     wording = words.wording(claim).removesuffix(".") if "wording" in kept else ""
     return f'The claim "{wording}"' if wording else f"The claim {_name(claim.id)}"
@@ -85,13 +86,14 @@ def _findings(run: Run, kept: set[_Optional]) -> Iterator[str]:
     if main := cited or own:
         yield f"{_subject(main, run, kept)}, {_how(run, kept)}, {answer.clause(main, details=details)}"
     else:
-        yield f"In the study {_name(run.study)}, {_how(run, kept)}, no claim was tested"
+        yield f"In the study {_name(run.study)}, {_how(run, kept)}, {'only added controls were run' if controls else 'no claim was tested'}"
     if run.left_out:
         yield f"{len(run.left_out)} more {'was' if len(run.left_out) == 1 else 'were'} left out"
-    for claims, noun in ((own if cited else [], "further claim"), (controls, "added control")):
-        if claims:
-            whole = words.counted(len(claims), noun)
-            yield answer.clause(claims, whole, ["qualifiers"] if "qualifiers" in kept else [])
+    if cited and own:
+        whole = words.counted(len(own), "further claim")
+        yield answer.clause(own, whole, ["qualifiers"] if "qualifiers" in kept else [])
+    if any(case.verdict != "not-tested" for claim in controls for case in claim.cases):
+        yield "the record has the rates of added controls"
 
 
 def _limits(run: Run, kept: set[_Optional]) -> Iterator[str]:
@@ -136,6 +138,18 @@ def sentence(record: Record, run: Run) -> str:
     return _sentence(record, run, kept)
 
 
+def estimates(run: Run) -> list[str]:
+    """A line for each case that rests on an estimate: its value, interval, size and tolerance."""
+    return [
+        words.printable(
+            f"  {claim.id}{f'[{case.id}]' * (case.id != 'all')} ({words.outcome(case)}): {case.observed}"
+        )
+        for claim in run.claims
+        for case in claim.cases
+        if words.is_estimate(case)
+    ]
+
+
 def bibtex(record: Record) -> str:
     digest, studies = record.digest(), words.by_study(record.runs)
     tested = (f"{study} on {words.joined([run.subject for run in runs])}" for study, runs in studies.items())
@@ -152,4 +166,5 @@ def bibtex(record: Record) -> str:
 
 
 def citation(record: Record) -> str:
-    return "\n\n".join([*(sentence(record, run) for run in record.runs), bibtex(record)])
+    runs = ("\n".join([sentence(record, run), *estimates(run)]) for run in record.runs)
+    return "\n\n".join([*runs, bibtex(record)])

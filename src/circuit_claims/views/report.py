@@ -9,7 +9,17 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from circuit_claims.files import slug
 from circuit_claims.record.schema import Record
-from circuit_claims.views import answer, beside, checkpoints, cite, compare, features, outline, words
+from circuit_claims.views import (
+    answer,
+    beside,
+    checkpoints,
+    cite,
+    compare,
+    controls,
+    features,
+    outline,
+    words,
+)
 from circuit_claims.views.figures import Figures, Image, draw
 
 
@@ -41,6 +51,7 @@ def _template() -> Template:
         "checkpoints": checkpoints,
         "cite": cite,
         "compare": compare,
+        "controls": controls,
         "features": features,
         "words": words,
     }

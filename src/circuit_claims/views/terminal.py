@@ -9,11 +9,11 @@ from circuit_claims.record import verdicts
 from circuit_claims.record.schema import Case, Claim, Mark, Origin, Record, Run
 from circuit_claims.record.verdicts import Difference
 from circuit_claims.spec.subject import FITTED
-from circuit_claims.views import answer, checkpoints, compare, table, words
+from circuit_claims.views import answer, checkpoints, compare, controls, table, words
 
 _CASES_SHOWN = 3
 _FEW_CONTROLS = 3
-"""So many get rows in the table. More are summed up."""
+"""So many get rows in the table. More get a line for each question that they answer."""
 _JARGON: tuple[Mark, ...] = ("seen", "implied", "confounded")
 
 
@@ -80,8 +80,8 @@ class Summary:
         yield from self._wrapped(*(f"Note that {note}." for note in words.study_notes(runs)))
         tabled = [run for run in runs if not self._is_abridged(run)]
         origins: list[Origin] = list(words.ORIGINS) if self.verbose else ["source", "user"]
-        controls = (claim for run in runs for claim in answer.of_origin(run, "control"))
-        if len({claim.id for claim in controls if any(case.ran for case in claim.cases)}) <= _FEW_CONTROLS:
+        added = (claim for run in runs for claim in answer.of_origin(run, "control"))
+        if len({claim.id for claim in added if any(case.ran for case in claim.cases)}) <= _FEW_CONTROLS:
             origins.append("control")
         for start in range(0, len(tabled), table.MOST_RUNS):
             yield from ["", *table.table(tabled[start : start + table.MOST_RUNS], origins, self.width)]
@@ -138,17 +138,11 @@ class Summary:
             return
         if base := self.record.base_of(run):
             yield from [f"against {base.subject}:", *compare.against_base(self.record, run, self.verbose)]
-        if "control" not in tabled:
-            yield from self._controls(run)
+        if "control" not in tabled or self.verbose:
+            yield from self._wrapped(*controls.lines(run))
         checks = [c for c in answer.of_origin(run, "setup") if words.tally(c, run) != "not tested"]
         if checks and "setup" not in tabled:
             yield from self._wrapped(f"Set-up: {'; '.join(f'{c.id} {words.tally(c, run)}' for c in checks)}.")
-
-    def _controls(self, run: Run) -> Iterator[str]:
-        yield from self._wrapped(*answer.controls(run))
-        refuted = [claim.id for claim in answer.of_origin(run, "control") if claim.verdict == "refuted"]
-        if refuted and not run.base:
-            yield from self._wrapped(f"refuted: {', '.join(refuted)}", indent="  ")
 
     def _cases(self, run: Run, claim: Claim, tabled: bool, worded: bool) -> Iterator[str]:
         """A line for each case that fails the run, and for those that explain a row of the table."""

@@ -55,9 +55,17 @@ def finding(claim: Claim) -> str | None:
     return claim.cases[0].observed if [case.id for case in claim.cases] == ["all"] else None
 
 
+def is_estimate(case: Case) -> bool:
+    return case.details.keys() >= {"value", "low", "high", "size"}
+
+
 def rate(claim: Claim) -> tuple[int, int]:
     """How many of its cases, or of their parts, met the rule; and how many were held against it."""
-    counts = [case.parts or (int(bool(case.holds)), int(case.holds is not None)) for case in claim.cases]
+    counts = [
+        case.parts or (int(case.verdict == "holds"), int(case.verdict != "not-judged"))
+        for case in claim.cases
+        if case.verdict != "not-tested"
+    ]
     return sum(met for met, _ in counts), sum(tried for _, tried in counts)
 
 

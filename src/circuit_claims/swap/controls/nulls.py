@@ -1,10 +1,12 @@
 """What the supernodes must beat: random features, shuffled labels, third groups, and a plain vector."""
 
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from circuit_claims.errors import NotTested
+from circuit_claims.lab.estimates import mean
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome, exceeds
 from circuit_claims.lab.result import Result
@@ -100,7 +102,7 @@ def shuffled(study: SwapStudy, seed: int) -> SwapStudy:
 
 
 def beats_shuffled_labels(lab: Lab) -> Outcome:
-    """Counts the swaps that work with the real supernodes, and with those found after each shuffle."""
+    """Holds the swaps that work with the real supernodes against those found after the best of a few shuffles."""
     require_task(lab)
     method = experiment(lab)
     study = method.study
@@ -119,17 +121,24 @@ def beats_shuffled_labels(lab: Lab) -> Outcome:
                 requests.append(null.request(member, label("shuffled", shuffle, other), edits, other))
         return requests
 
-    results, real, by_chance, untested = lab.generated("shuffled labels", build), 0, [0] * SHUFFLES, []
-    for member, other in study.pairs:
-        target = study.groups[other].answer
-        if already_gives(trial(lab, member), target):
-            untested.append(f"{member}-{other}")
-            continue
-        real += trial(lab, member, Condition("swap", other)).predicts(target).holds
-        for shuffle in range(SHUFFLES):
-            by_chance[shuffle] += results[member, label("shuffled", shuffle, other)].predicts(target).holds
-    observed = f"{real} swaps, against {', '.join(map(str, by_chance))} with shuffled labels"
-    outcome = exceeds(real, max(by_chance), "more swaps work than with any shuffle", observed)
+    results = lab.generated("shuffled labels", build)
+    pairs = [(m, to) for m, to in study.pairs if not already_gives(trial(lab, m), study.groups[to].answer)]
+
+    def worked(find: Callable[[str, str], Result]) -> list[bool]:
+        return [find(member, other).predicts(study.groups[other].answer).holds for member, other in pairs]
+
+    def after(shuffle: int) -> list[bool]:
+        return worked(lambda member, other: results[member, label("shuffled", shuffle, other)])
+
+    real = worked(lambda member, other: trial(lab, member, Condition("swap", other)))
+    nulls = [after(shuffle) for shuffle in range(SHUFFLES)]
+    gains = [ours - theirs for ours, theirs in zip(real, max(nulls, key=sum), strict=True)]
+    rule = "the share of swaps that work is larger than with the best shuffle, pair by pair"
+    observed = f"{sum(real)} of {len(real)} swaps, against {', '.join(str(sum(each)) for each in nulls)} with shuffled labels"
+    outcome = exceeds(mean(gains, by=[member for member, _ in pairs]), 0, rule, observed)
+    if not any(real):
+        outcome = Outcome(False, rule, None, observed)
+    untested = [f"{member}-{other}" for member, other in study.pairs if (member, other) not in pairs]
     return replace(outcome, untested=tuple(untested))
 
 

@@ -1,0 +1,44 @@
+"""What a run's controls found: a line for each question that they answer, with their rates. They are never tallied."""
+
+from circuit_claims.record.schema import Case, Claim, Run
+from circuit_claims.views import words
+
+_UNASKED = "Other controls:"
+
+
+def lines(run: Run) -> list[str]:
+    """In the order in which the questions first come up."""
+    controls = [claim for claim in run.claims if claim.origin == "control"]
+    by_question: dict[str, list[str]] = {}
+    for claim in controls:
+        if found := _found(claim):
+            by_question.setdefault(claim.question or _UNASKED, []).append(f"{claim.id} {found}")
+    if list(by_question) == [_UNASKED]:
+        by_question = {"Controls:": by_question[_UNASKED]}
+    answers = [f"{question} {'; '.join(found)}." for question, found in by_question.items()]
+    untested = [claim.id for claim in controls if not _found(claim)]
+    if untested:
+        answers.append(f"Controls not tested: {words.some(untested) if answers else 'all'}.")
+    return answers
+
+
+def _found(claim: Claim) -> str | None:
+    """None if no case was measured. What is in doubt has no rate, since only its failures would be counted."""
+    measured = [case for case in claim.cases if case.verdict != "not-tested"]
+    if not measured:
+        return None
+    if claim.verdict == "not-tested":
+        return "is in doubt"
+    if all(map(words.is_estimate, measured)):
+        return ", ".join(_estimate(case, named=len(claim.cases) > 1) for case in measured)
+    if any("untrusted" in case.marks for case in claim.cases):
+        return "is refuted, and in doubt where it is not"
+    met, tried = words.rate(claim)
+    if not tried or (len(claim.cases) == 1 and not claim.cases[0].parts):
+        return f"({words.said(claim.verdict)})"
+    return f"{met} of {tried}" + " (not judged)" * (claim.verdict == "not-judged")
+
+
+def _estimate(case: Case, named: bool) -> str:
+    figure = (case.observed or "").partition(";")[0]
+    return f"[{case.id}] " * named + f"{figure}: {words.outcome(case)}"
