@@ -4,7 +4,6 @@ import ast
 import tomllib
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tomlkit
 
@@ -29,13 +28,18 @@ def test_nothing_holds_on_random_weights_and_the_record_replays_with_its_head_ma
     Path("small.toml").write_text(tomlkit.dumps(study))
     done = verify("--study=small.toml", "--subject=random.toml", marks="gpu")
     verdicts = done.verdicts()
-    assert (done.code, done.record.status, len(verdicts)) == (1, "complete", 16)
+    assert (done.code, done.record.status, len(verdicts)) == (1, "complete", 18)
     assert [id for id, verdict in verdicts.items() if verdict == "holds"] == []
-    assert {verdicts[id] for id in ("logit-difference", "name-movers", "attention-to-io")} == {"refuted"}
+    assert {verdicts[id] for id in ("logit-difference", "attention-to-io")} == {"not-judged"}
+    assert "the paper has 3.56" in done.cases("logit-difference")["all"].observed
     assert "cannot do the task" in done.cases("faithfulness")["all"].why
     assert (
         verify("--subject=out", out="again", marks="gpu").record.runs[0].claims == done.record.runs[0].claims
     )
+    study["settings"]["the_papers_sentences"] = True
+    Path("small.toml").write_text(tomlkit.dumps(study))
+    judged = verify("--study=small.toml", "--subject=random.toml", out="judged").verdicts()
+    assert {judged[id] for id in ("logit-difference", "attention-to-io")} == {"refuted"}
     cli("report", "out", "--svg=figures")
     assert [path.name for path in Path("figures").iterdir()] == ["ioi-random-heatmap-0.svg"]
 
@@ -50,14 +54,11 @@ def test_nothing_holds_on_random_weights_and_the_record_replays_with_its_head_ma
     ],
 )
 def test_a_figure_holds_only_if_its_whole_interval_is_near_the_papers(interval, holds, undecided):
-    outcome = rules.share_replicates(rules.Estimate(np.mean(interval), *interval), 0.5)
+    theirs = STUDY.varied(settings={"the_papers_sentences": True})
+    outcome = rules.share_replicates(
+        theirs, circuit_claims.Estimate(sum(interval) / 2, *interval, 100, ""), 0.5
+    )
     assert (outcome.holds, bool(outcome.undecided)) == (holds, undecided)
-
-
-def test_an_interval_is_that_of_a_mean():
-    values = np.random.default_rng(1).normal(3, 2, 400)
-    value, low, high = rules.estimate(values)
-    assert (value - low, high - value) == pytest.approx([1.96 * values.std() / 20] * 2, rel=0.1)
 
 
 def test_the_sentences_are_in_the_papers_pattern_and_the_circuit_has_26_heads():

@@ -2,29 +2,37 @@
 
 import pytest
 
+from circuit_claims import mean, share
+
 from . import experiments
-from .rules import estimate, mean_replicates, share_replicates
+from .rules import mean_replicates, share_replicates
 
 pytestmark = pytest.mark.claim(finding="ioi", subject="gpt2", origin="source", features=False)
 
 
 @pytest.mark.claim("logit-difference")
 def test_io_leads_s(lab, study, check):
-    """On average, the logit of IO leads that of S by 3.56, give or take a quarter."""
-    check(mean_replicates(estimate(experiments.clean(lab)), study.settings["published"]["logit_difference"]))
+    """On average, the logit of IO leads that of S by 3.56."""
+    check(
+        mean_replicates(study, mean(experiments.clean(lab)), study.settings["published"]["logit_difference"])
+    )
 
 
 @pytest.mark.claim("io-preferred")
 def test_io_is_nearly_always_preferred(lab, study, check):
-    """IO is likelier than S on 99.3% of sentences, give or take ten points."""
-    check(share_replicates(estimate(experiments.clean(lab) > 0), study.settings["published"]["io_preferred"]))
+    """IO is likelier than S on 99.3% of sentences."""
+    check(
+        share_replicates(
+            study, share(experiments.clean(lab) > 0), study.settings["published"]["io_preferred"]
+        )
+    )
 
 
 @pytest.mark.claim("io-probability")
 def test_io_gets_half_the_probability(lab, study, check):
-    """The mean probability of IO is 49%, give or take ten points."""
+    """The mean probability of IO is 49%."""
     check(
         share_replicates(
-            estimate(experiments.io_probability(lab)), study.settings["published"]["io_probability"]
+            study, mean(experiments.io_probability(lab)), study.settings["published"]["io_probability"]
         )
     )

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from circuit_claims import Heatmap
+from circuit_claims import Heatmap, mean
 
 from . import experiments
 from .experiments import EVERY_HEAD, HEADS, LAYERS, heads, name
-from .rules import estimate, is_positive, share_replicates
+from .rules import all_positive, share_replicates
 
 pytestmark = pytest.mark.claim(finding="ioi", subject="gpt2", origin="source", features=False)
 
@@ -15,13 +15,13 @@ pytestmark = pytest.mark.claim(finding="ioi", subject="gpt2", origin="source", f
 def lead_the_rest(effects, published):
     """Whether the weakest of the published heads has a larger mean effect than any other head."""
     listed = np.array([list(head) in published for head in EVERY_HEAD])
-    gap = estimate(effects, of=lambda means: means[listed].min() - means[~listed].max())
+    gaps = (effects[:, listed, None] - effects[:, None, ~listed]).reshape(len(effects), -1)
     means = effects.mean(0)
     ours = ", ".join(
         f"{name(EVERY_HEAD[i])} ({means[i]:.2f})" for i in np.argsort(-means)[: len(published) + 1]
     )
     observed = f"the largest here are {ours}; the paper has {', '.join(map(name, published))}"
-    return is_positive(gap, "each of the paper's heads leads every other head", observed)
+    return all_positive(gaps, "each of the paper's heads leads every other head", observed)
 
 
 @pytest.mark.claim("name-movers")
@@ -47,16 +47,16 @@ def test_two_heads_lower_the_answer_most(lab, study, check):
 
 @pytest.mark.claim("attention-to-io")
 def test_name_movers_attend_to_io(lab, study, check):
-    """From the last token, the name movers give IO 59% of their attention, give or take ten points."""
-    ours = estimate(experiments.attention(lab, "name movers", "io").mean(1))
-    check(share_replicates(ours, study.settings["published"]["name_movers_attention_to_io"]))
+    """From the last token, the name movers give IO 59% of their attention."""
+    ours = mean(experiments.attention(lab, "name movers", "io").mean(1))
+    check(share_replicates(study, ours, study.settings["published"]["name_movers_attention_to_io"]))
 
 
 @pytest.mark.claim("attention-to-s2")
 def test_s_inhibition_heads_attend_to_the_second_s(lab, study, check):
-    """From the last token, the S-inhibition heads give the second S 51% of their attention, give or take ten points."""
-    ours = estimate(experiments.attention(lab, "S-inhibition", "s2").mean(1))
-    check(share_replicates(ours, study.settings["published"]["s_inhibition_attention_to_s2"]))
+    """From the last token, the S-inhibition heads give the second S 51% of their attention."""
+    ours = mean(experiments.attention(lab, "S-inhibition", "s2").mean(1))
+    check(share_replicates(study, ours, study.settings["published"]["s_inhibition_attention_to_s2"]))
 
 
 def seven_heads(study):
@@ -69,7 +69,7 @@ def test_each_head_prefers_its_token(lab, study, case, check):
     group, head = case
     column = list(map(name, heads(study, group))).index(head)
     paid = {token: experiments.attention(lab, group, token)[:, column] for token in ("io", "s1", "s2")}
-    observed = ", ".join(f"{token.upper()} {share.mean():.0%}" for token, share in paid.items())
+    observed = ", ".join(f"{token.upper()} {each.mean():.0%}" for token, each in paid.items())
     own = "io" if group == "name movers" else "s2"
-    gap = estimate(paid.pop(own), *paid.values(), of=lambda first, *others: first - max(others))
-    check(is_positive(gap, f"{own.upper()} gets more attention than either other name", observed))
+    gaps = paid.pop(own)[:, None] - np.stack(list(paid.values()), 1)
+    check(all_positive(gaps, f"{own.upper()} gets more attention than either other name", observed))

@@ -1,19 +1,19 @@
 """The paper's circuit: other heads stand in for the name movers, and 26 heads do the task alone."""
 
+import numpy as np
 import pytest
 
-from circuit_claims import exceeds, require
+from circuit_claims import exceeds, ratio, require
 
 from . import experiments
 from .experiments import EVERY_HEAD, heads
-from .rules import estimate, is_positive, share_replicates
+from .rules import all_positive, share_replicates
 
 pytestmark = pytest.mark.claim(finding="ioi", subject="gpt2", origin="source", features=False)
 
 
-@pytest.mark.claim("backup")
-def test_other_heads_take_over(lab, study, check):
-    """With the name movers knocked out, the logit difference drops by only 5%, give or take ten points."""
+def drop_without_name_movers(lab, study):
+    """As a share of the logit difference; and the share of it that the name movers write directly."""
     experiments.require_the_task(lab)
     movers = [EVERY_HEAD.index(head) for head in heads(study, "name movers")]
     direct = (
@@ -22,20 +22,43 @@ def test_other_heads_take_over(lab, study, check):
     writes = exceeds(direct, 0.5, "they write most of it", f"they write {direct:.0%} of the logit difference")
     require(writes, "there is little for other heads to take over")
     before, after = experiments.clean(lab, "knockouts"), experiments.without_name_movers(lab)
-    drop = estimate(after, before, of=lambda after, before: 1 - after / before)
-    check(share_replicates(drop, study.settings["published"]["drop_with_name_movers_knocked_out"]))
+    return ratio(before - after, before), direct
+
+
+def kept_by_the_circuit(lab, study):
+    experiments.require_the_task(lab)
+    [alone] = experiments.with_only(lab, [experiments.circuit(study)], "knockouts")
+    return ratio(alone, experiments.clean(lab, "knockouts"))
+
+
+@pytest.mark.claim("heads-take-over")
+def test_other_heads_take_over(lab, study, check):
+    """With the name movers knocked out, other heads make up for more than half of what they wrote."""
+    drop, direct = drop_without_name_movers(lab, study)
+    check(exceeds(direct / 2, drop, "the drop is under half of the name movers' direct effect"))
+
+
+@pytest.mark.claim("backup")
+def test_the_size_of_the_drop(lab, study, check):
+    """With the name movers knocked out, the logit difference drops by only 5%."""
+    drop, _ = drop_without_name_movers(lab, study)
+    check(share_replicates(study, drop, study.settings["published"]["drop_with_name_movers_knocked_out"]))
+
+
+@pytest.mark.claim("circuit-does-most")
+def test_the_circuit_does_the_task_alone(lab, study, check):
+    """With every other head knocked out, the 26 heads keep more than half of the logit difference."""
+    check(exceeds(kept_by_the_circuit(lab, study), 0.5, "it keeps more than half"))
 
 
 @pytest.mark.claim("faithfulness")
-def test_the_circuit_does_the_task_alone(lab, study, check):
-    """With every other head knocked out, the 26 heads keep 87% of the logit difference, give or take ten points."""
-    experiments.require_the_task(lab)
-    [alone] = experiments.with_only(lab, [experiments.circuit(study)], "knockouts")
-    kept = estimate(alone, experiments.clean(lab, "knockouts"), of=lambda alone, whole: alone / whole)
-    check(share_replicates(kept, study.settings["published"]["circuit_faithfulness"]))
+def test_how_much_the_circuit_keeps(lab, study, check):
+    """With every other head knocked out, the 26 heads keep 87% of the logit difference."""
+    published = study.settings["published"]["circuit_faithfulness"]
+    check(share_replicates(study, kept_by_the_circuit(lab, study), published))
 
 
-@pytest.mark.claim("beats-random-circuits", origin="control")
+@pytest.mark.claim("beats-random-circuits", origin="control", question="Is it more than chance?")
 def test_random_circuits_do_not(lab, study, check):
     """The circuit keeps more of the logit difference than any of ten random ones of its size."""
     experiments.require_the_task(lab)
@@ -46,5 +69,4 @@ def test_random_circuits_do_not(lab, study, check):
     observed = (
         f"it keeps {real.mean() / whole.mean():.0%}, and random ones {shares[0]:.0%} to {shares[-1]:.0%}"
     )
-    gap = estimate(real, whole, *drawn, of=lambda real, whole, *drawn: (real - max(drawn)) / whole)
-    check(is_positive(gap, "it keeps more than the best random circuit", observed))
+    check(all_positive((real - np.array(drawn)).T, "it keeps more than each random circuit", observed))
