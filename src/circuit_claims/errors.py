@@ -5,6 +5,10 @@ class ClaimsError(Exception):
     """Something the user can put right. The message names the cause, and is shown with no traceback."""
 
 
+class Invalid(ClaimsError, ValueError):
+    """An edit, a request or a chart was given arguments that do not fit."""
+
+
 class Refuted(AssertionError):
     """The measurements contradict the claim. The only exception that a known refutation may raise."""
 

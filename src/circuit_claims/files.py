@@ -78,17 +78,19 @@ def find(name: str, folder: str, kind: str) -> Path:
     return path.resolve()
 
 
+def first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    problem = _PLAINLY.get(first["type"], first["msg"]).removeprefix("Value error, ")
+    return ": ".join(filter(None, [".".join(map(str, first["loc"])), problem]))
+
+
 @contextmanager
 def explained(path: Path | str) -> Iterator[None]:
     """Turns a failure to read, parse, validate or write `path` into one message that names it."""
     try:
         yield
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        problem = _PLAINLY.get(first["type"], first["msg"])
-        parts = (str(path), key, problem.removeprefix("Value error, "))
-        raise ClaimsError(": ".join(filter(None, parts))) from None
+        raise ClaimsError(f"{path}: {first_problem(error)}") from None
     except UnicodeDecodeError:
         raise ClaimsError(f"{path}: not UTF-8 text: save it as UTF-8") from None
     except OSError as error:

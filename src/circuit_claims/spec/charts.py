@@ -4,8 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from circuit_claims.files import Frozen
-from circuit_claims.spec.stored import plain
+from circuit_claims.spec.constructed import Constructed
 
 Label = Annotated[str, Field(coerce_numbers_to_str=True)]
 
@@ -15,15 +14,10 @@ def _check_shape(rows: tuple[tuple[object, ...], ...], width: int) -> None:
         raise ValueError(f"each row needs {width} values, one for each column")
 
 
-class _Chart(Frozen):
+class _Chart(Constructed):
     caption: str
     claims: tuple[str, ...] = ()
     """For a finding's figure, the claims that it stands beside. One that a case shows is beside that case's."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_arrays(cls, fields: object) -> object:
-        return plain(fields)
 
 
 class Heatmap(_Chart):

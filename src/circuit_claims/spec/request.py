@@ -15,6 +15,7 @@ from pydantic import (
 
 from circuit_claims.files import Frozen
 from circuit_claims.spec.chat import Prompt
+from circuit_claims.spec.constructed import Constructed
 
 Feature = tuple[NonNegativeInt, NonNegativeInt]
 """A layer, and an index into that layer's dictionary."""
@@ -47,7 +48,7 @@ def _is_placed(feature: object) -> bool:
     return isinstance(feature, list | tuple) and len(feature) == 3
 
 
-class _OfFeatures(Frozen):
+class _OfFeatures(Constructed):
     features: tuple[Feature, ...] = ()
     position: Position = -1
     positions: tuple[int, ...] = ()
@@ -103,7 +104,7 @@ class Edit(_OfFeatures):
         return self
 
 
-class Patch(Frozen):
+class Patch(Constructed):
     """Sets a site to `scale` times its clean value on `donor`, or with no donor on this prompt."""
 
     heads: tuple[Head, ...] = ()
@@ -128,7 +129,7 @@ class Patch(Frozen):
         return self
 
 
-class Steer(Frozen):
+class Steer(Constructed):
     """Adds to an MLP's output: `vector`, or that output's mean over `toward` less its mean over `away`."""
 
     layer: NonNegativeInt
@@ -205,7 +206,7 @@ def _answer(answer: str) -> str:
 Answer = Annotated[str, AfterValidator(_answer)]
 
 
-class Request(Setting):
+class Request(Setting, Constructed):
     prompt: Prompt
     attention: Attention = Field(default_factory=default_attention)
     answers: tuple[Answer, ...] = ()

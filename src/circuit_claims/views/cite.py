@@ -86,7 +86,8 @@ def _findings(run: Run, kept: set[_Optional]) -> Iterator[str]:
     if main := cited or own:
         yield f"{_subject(main, run, kept)}, {_how(run, kept)}, {answer.clause(main, details=details)}"
     else:
-        yield f"In the study {_name(run.study)}, {_how(run, kept)}, {'only added controls were run' if controls else 'no claim was tested'}"
+        found = "only added controls were run" if controls else "no claim was tested"
+        yield f"In the study {_name(run.study)}, {_how(run, kept)}, {found}"
     if run.left_out:
         yield f"{len(run.left_out)} more {'was' if len(run.left_out) == 1 else 'were'} left out"
     if cited and own:
