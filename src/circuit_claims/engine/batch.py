@@ -147,7 +147,7 @@ class Batch:
         found = [Watched({}, {}) for _ in requests]
         for request, seen in zip(requests, found, strict=True):
             for watch in request.watch:
-                size = sum(islice(sizes, len(watch.positions) or 1))
+                size = sum(islice(sizes, len(watch.by_position())))
                 (seen.patterns if watch.heads else seen.activations)[watch.name] = tuple(islice(values, size))
         return found
 

@@ -1,6 +1,7 @@
 """Turns requests into tables, and refuses whatever the model, its dictionary or a prompt does not have."""
 
 from collections.abc import Hashable, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from circuit_claims.errors import ClaimsError
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.dictionary import Dictionary
 from circuit_claims.models.tokens import Tokens
+from circuit_claims.spec.position import each, with_donors
 from circuit_claims.spec.request import AnyEdit, Donor, Edit, Patch, Position, Request, Steer, Watch
 
 Row = tuple[float, ...]
@@ -65,13 +67,14 @@ class Resolver:
 
     def edit_rows(self, run: int, place: int, prompt: str, edit: AnyEdit) -> list[Row]:
         """As `EDIT` has them."""
+        rows: list[Row] = []
         if isinstance(edit, Edit):
-            rows: list[Row] = []
-            for position, features in edit.by_position():
+            placed = edit.by_position()
+            ats = [at for _, at in with_donors(edit.position, edit.donor_position)]
+            for (position, features), at in zip(placed, cycle(ats)):
                 if edit.scale is not None:
                     checked = isinstance(edit.donor, tuple)  # one donor is read at `position`, however long
-                    source = self.source(prompt, position, edit.donor, edit.donor_position, checked)
-                    change = *source, edit.scale
+                    change = *self.source(prompt, position, edit.donor, at, checked), edit.scale
                 else:
                     change = (
                         (CONSTANT, 0, edit.value) if edit.value is not None else (ADDED, 0, edit.add or 0)
@@ -79,17 +82,25 @@ class Resolver:
                 where = *self.span(prompt, position), *self.targets(Kind.FEATURE, features)
                 rows += [(run, Kind.FEATURE, *where, place, *change, False, edit.lasting)]
             return rows
-        span = self.span(prompt, edit.position)
-        if isinstance(edit, Patch):
-            kind, targets = patched(edit)
-            source = self.source(prompt, edit.position, edit.donor, edit.donor_position, True)
-            how = *source, edit.scale, edit.direct, edit.lasting
-        else:
-            kind = Kind.VECTOR if edit.vector else Kind.DIFFERENCE
-            targets = ((edit.layer, self._steer(edit)),)
-            means = self._means(edit.toward + edit.away, -1).first if edit.toward else CONSTANT
-            how = means, 0, edit.scale, False, edit.lasting
-        return [(run, kind, *span, *self.targets(kind, targets), place, *how)]
+        for position, at in with_donors(
+            edit.position, edit.donor_position if isinstance(edit, Patch) else None
+        ):
+            span = self.span(prompt, position)
+            if isinstance(edit, Patch):
+                kind, targets = patched(edit)
+                how = (
+                    *self.source(prompt, position, edit.donor, at, True),
+                    edit.scale,
+                    edit.direct,
+                    edit.lasting,
+                )
+            else:
+                kind = Kind.VECTOR if edit.vector else Kind.DIFFERENCE
+                targets = ((edit.layer, self._steer(edit)),)
+                means = self._means(edit.toward + edit.away, -1).first if edit.toward else CONSTANT
+                how = means, 0, edit.scale, False, edit.lasting
+            rows += [(run, kind, *span, *self.targets(kind, targets), place, *how)]
+        return rows
 
     def _watch_rows(self, run: int, prompt: str, watch: Watch) -> list[Row]:
         """As `WATCH` has them."""
@@ -98,13 +109,14 @@ class Resolver:
                 (run, Kind.FEATURE, *self.span(prompt, position), *self.targets(Kind.FEATURE, features), 0, 0)
                 for position, features in watch.by_position()
             ]
-        span, to = self.span(prompt, watch.position), self.span(prompt, watch.to)
-        if to.first >= span.first + span.size:
+        to, heads = self.span(prompt, watch.to), self.targets(Kind.HEAD, watch.heads)
+        spans = [self.span(prompt, position) for position in each(watch.position)]
+        if all(to.first >= span.first + span.size for span in spans):
             raise ClaimsError(
                 f"watch {watch.name!r}: in {prompt!r}, position {watch.position!r} comes before "
                 f"{watch.to!r}, and so cannot attend to it: swap `position` and `to`"
             )
-        return [(run, Kind.HEAD, *span, *self.targets(Kind.HEAD, watch.heads), to.first, to.first + to.size)]
+        return [(run, Kind.HEAD, *span, *heads, to.first, to.first + to.size) for span in spans]
 
     def sequence(self, prompt: str) -> int:
         if prompt not in self._known_prompts:

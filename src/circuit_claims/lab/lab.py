@@ -18,6 +18,7 @@ from circuit_claims.lab.source import Source
 from circuit_claims.lab.tokens import Tokenized, tokens
 from circuit_claims.spec.chat import Messages, Prompt
 from circuit_claims.spec.grid import Grid
+from circuit_claims.spec.position import as_typed
 from circuit_claims.spec.request import (
     AnyEdit,
     Attention,
@@ -143,11 +144,13 @@ class Lab(Source):
             "heads": heads,
             "resid": resid,
             "mlp": mlp,
-            "positions": positions,
+            "positions": positions
+            if isinstance(positions, int | str | slice)
+            else [*map(as_typed, positions)],
             "scales": scales,
             "values": values,
             "donors": donors,
-            "donor_position": donor_position,
+            "donor_position": as_typed(donor_position),
             "direct": direct,
             "answers": [answers] * len(prompts) if all(isinstance(a, str) for a in answers) else answers,
             "attention": attention or (default_attention({"edits": edits}) if len(features) else "free"),

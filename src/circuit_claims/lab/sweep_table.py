@@ -53,7 +53,7 @@ def _furthest(distances: Values, most: int) -> list[int]:
 
 def _columns(grid: Grid) -> tuple[list[str], list[str]]:
     """What tells each column from the others, and what they all share."""
-    positions = [f"position {_position(position)}" for position in grid.positions]
+    positions = [f"position {position!r}" for position in grid.positions]
     amounts = [f"{'scale' if grid.scales else 'value'} {amount:g}" for amount in grid.scales or grid.values]
     varied = [axis for axis in (positions, amounts) if len(axis) > 1]
     shared = [axis[0] for axis in (positions, amounts) if len(axis) == 1]

@@ -1,13 +1,17 @@
 """What a sweep asks: one edit, varied over prompts, sites, positions and amounts."""
 
+from math import prod
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from circuit_claims.files import Frozen
 from circuit_claims.spec.chat import Prompt
+from circuit_claims.spec.position import refuse_a_list
 from circuit_claims.spec.request import Answer, AnyEdit, Attention, Donor, Feature, Head, Position
 
+MOST_RUNS = 20_000_000
+"""With one answer, so many take about 320 MB in a record."""
 _SITES = ("features", "heads", "resid", "mlp")
 Site = int | tuple[int, int] | tuple[tuple[int, int], ...]
 """A layer, a feature or a head; or several features or heads that are edited together."""
@@ -39,6 +43,13 @@ class Grid(Frozen):
     def _from_an_array(cls, axis: Any) -> Any:
         return axis.tolist() if hasattr(axis, "tolist") else axis
 
+    @field_validator("positions", "donor_position", mode="before")
+    @classmethod
+    def _one_place_a_run(cls, given: Any) -> Any:
+        for position in given if isinstance(given, list) else [given]:
+            refuse_a_list(position, "for several at once, use measure()")
+        return given
+
     @model_validator(mode="after")
     def _is_a_grid(self) -> Self:
         if sum(bool(getattr(self, name)) for name in _SITES) != 1 or () in self.sites:
@@ -57,6 +68,10 @@ class Grid(Frozen):
             raise ValueError("answers: give one list for all prompts, or an equally long list for each")
         if any(edit.lasting for edit in self.edits):
             raise ValueError("a sweep takes no lasting edit: use measure()")
+        if (runs := prod(self.shape)) > MOST_RUNS:
+            raise ValueError(
+                f"its {runs:,} runs are over the limit of {MOST_RUNS:,}: split it into smaller sweeps"
+            )
         return self
 
     @property

@@ -16,6 +16,8 @@ from pydantic import (
 from circuit_claims.files import Frozen
 from circuit_claims.spec.chat import Prompt
 from circuit_claims.spec.constructed import Constructed
+from circuit_claims.spec.position import Position as Position
+from circuit_claims.spec.position import Positions, as_typed, each, refuse_a_list, with_donors
 
 Feature = tuple[NonNegativeInt, NonNegativeInt]
 """A layer, and an index into that layer's dictionary."""
@@ -24,21 +26,11 @@ Head = tuple[NonNegativeInt, NonNegativeInt]
 _NO_DONORS = "the list of donors is empty: give at least one prompt"
 
 
-def _span(position: Any) -> Any:
-    if isinstance(position, slice | range):
-        if position.step not in (None, 1):
-            raise ValueError("a range of positions takes no step")
-        return position.start, position.stop
-    return position
-
-
 def _numbers(vector: Any) -> Any:
     """From a tensor or an array too."""
     return vector.tolist() if hasattr(vector, "tolist") else vector
 
 
-Position = Annotated[int | tuple[int | None, int | None] | str, BeforeValidator(_span)]
-"""An index into the prompt's tokens, where -1 is the last; a slice of them; or text, for its last token."""
 Donor = Annotated[Prompt, Tag("prompt")] | Annotated[tuple[Prompt, ...], Tag("list")]
 """A prompt, or several over which to take the mean."""
 Attention = Literal["frozen", "free"]
@@ -48,9 +40,18 @@ def _is_placed(feature: object) -> bool:
     return isinstance(feature, list | tuple) and len(feature) == 3
 
 
-class _OfFeatures(Constructed):
+class _Placed(Constructed):
+    @classmethod
+    def _as_typed(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for key in ("position", "donor_position", "to"):
+            if key in fields:
+                fields[key] = as_typed(fields[key])
+        return fields
+
+
+class _OfFeatures(_Placed):
     features: tuple[Feature, ...] = ()
-    position: Position = -1
+    position: Positions = -1
     positions: tuple[int, ...] = ()
     """Each feature's own position, where they were given as (layer, position, index)."""
 
@@ -71,7 +72,7 @@ class _OfFeatures(Constructed):
 
     def by_position(self) -> list[tuple[Position, tuple[Feature, ...]]]:
         if not self.positions:
-            return [(self.position, self.features)]
+            return [(at, self.features) for at in each(self.position)]
         return [(at, (feature,)) for at, feature in zip(self.positions, self.features, strict=True)]
 
 
@@ -86,7 +87,7 @@ class Edit(_OfFeatures):
     scale: float | None = None
     add: float | None = None
     donor: Donor | None = None
-    donor_position: Position | None = None
+    donor_position: Positions | None = None
     """Where the clean activation is read; by default at `position`."""
     lasting: bool = False
     """Whether it is made at each token of the answer too. A donor then continues greedily, in step."""
@@ -101,10 +102,11 @@ class Edit(_OfFeatures):
             raise ValueError(_NO_DONORS)
         if self.positions:
             self._check_positions()
+        with_donors(self.position, self.donor_position)
         return self
 
 
-class Patch(Constructed):
+class Patch(_Placed):
     """Sets a site to `scale` times its clean value on `donor`, or with no donor on this prompt."""
 
     heads: tuple[Head, ...] = ()
@@ -113,8 +115,8 @@ class Patch(Constructed):
     mlp: tuple[NonNegativeInt, ...] = ()
     """What each of these layers' MLPs adds to the stream."""
     donor: Donor | None = None
-    position: Position = -1
-    donor_position: Position | None = None
+    position: Positions = -1
+    donor_position: Positions | None = None
     scale: float = 1.0
     direct: bool = False
     """Whether the change reaches only the final norm and the logits, and no later layer."""
@@ -126,10 +128,11 @@ class Patch(Constructed):
             raise ValueError("give a patch one of heads, resid or mlp, as a list that is not empty")
         if self.donor == ():
             raise ValueError(_NO_DONORS)
+        with_donors(self.position, self.donor_position)
         return self
 
 
-class Steer(Constructed):
+class Steer(_Placed):
     """Adds to an MLP's output: `vector`, or that output's mean over `toward` less its mean over `away`."""
 
     layer: NonNegativeInt
@@ -140,7 +143,7 @@ class Steer(Constructed):
     scale: float = 1.0
     norm: float | None = None
     """If given, the vector or the difference is brought to this length before it is scaled."""
-    position: Position = -1
+    position: Positions = -1
     lasting: bool = False
 
     @model_validator(mode="after")
@@ -160,6 +163,11 @@ class Watch(_OfFeatures):
     heads: tuple[Head, ...] = ()
     to: Position | None = None
     """Attention to a slice is summed."""
+
+    @field_validator("to", mode="before")
+    @classmethod
+    def _not_a_list(cls, to: object) -> object:
+        return refuse_a_list(to, "make a watch for each")
 
     @model_validator(mode="after")
     def _features_or_heads(self) -> Self:

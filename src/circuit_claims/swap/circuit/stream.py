@@ -7,6 +7,7 @@ from circuit_claims.errors import Unavailable
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
 from circuit_claims.spec.charts import Heatmap
+from circuit_claims.spec.position import Slice
 from circuit_claims.spec.request import Patch
 from circuit_claims.swap.cases import MemberAndGroup
 from circuit_claims.swap.circuit.question import Conditions, Question, question
@@ -56,7 +57,7 @@ def _patches(
     here, in_donors = _positions(asked, pair.member), _positions(asked, asked.donors(pair.other)[0])
     donors, patches = asked.donor_prompts(pair.other), {}
     for role in roles:
-        span = here[role].start, here[role].stop or None
+        span = Slice(here[role].start, here[role].stop or None)
         source = in_donors[role][-1] if role == "member" else span
         for layer in layers:
             patch = Patch(resid=(layer,), donor=donors, position=span, donor_position=source)
