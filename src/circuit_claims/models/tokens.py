@@ -1,5 +1,6 @@
 """Turns prompts and answers into tokens, and tokens into text."""
 
+import re
 from functools import cached_property
 
 from transformers import PreTrainedTokenizerFast
@@ -8,6 +9,8 @@ from circuit_claims.errors import ClaimsError
 from circuit_claims.spec.request import Position
 
 Tokens = tuple[int, ...]
+_MOST_CHARACTERS_A_TOKEN = 64
+"""On average. A text that is far too long is refused before it is tokenized, which takes much time and memory."""
 
 
 class Vocabulary:
@@ -49,6 +52,10 @@ class Vocabulary:
     def prompt(self, text: str) -> Tokens:
         """With one BOS, whether or not one was typed. By default another special token serves as one."""
         if text not in self._prompts:
+            if len(text) > (most := _MOST_CHARACTERS_A_TOKEN * self._max_prompt):
+                raise ClaimsError(
+                    f"the prompt {text[:60]!r} has {len(text):,} characters: use at most {most:,}"
+                )
             typed = ids = self.encode(text)
             while self.start and ids[:1] == self.start:
                 ids = ids[1:]
@@ -123,15 +130,18 @@ class Vocabulary:
 
     def _position_of(self, prompt: str, text: str) -> int:
         """Of the last token that holds a part of `text`, counted back from the prompt's end."""
-        start = prompt.find(text)
-        if start < 0 or not text:
+        word = text.rstrip(" ") or text  # a space belongs to the token after it
+        alone = r"(?<!\w)" * word[:1].isalnum() + re.escape(word) + r"(?!\w)" * word[-1:].isalnum()
+        # As it was typed; failing that, as whole words.
+        found = [[m.start() for m in re.finditer(f"(?={each})", prompt)] for each in (re.escape(text), alone)]
+        if not text or not any(found):
             raise ClaimsError(
                 f"position {text!r} does not occur in {prompt!r}: give text that does, or an index"
             )
-        if start != prompt.rfind(text):
+        if (start := next((starts[0] for starts in found if len(starts) == 1), None)) is None:
             raise ClaimsError(
                 f"position {text!r} occurs more than once in {prompt!r}: add the words before it, or give an index"
             )
         offsets = self._backend.encode(prompt, add_special_tokens=False).offsets
-        later = sum(first >= start + len(text) for first, _ in offsets)
+        later = sum(first >= start + len(word) for first, _ in offsets)
         return -1 - later
