@@ -114,7 +114,7 @@ class Run:
             for donor, cache in zip(donors, caches, strict=True):
                 read = self.positions(donor, position if edit.donor_position is None else edit.donor_position)
                 read = self.and_answer(donor, read * (len(written) // len(read)), edit.lasting)
-                readings.append(as_features(hook, cache[hook])[0, read, index])
+                readings.append(cache[hook][0, read, index])
             means = torch.stack(readings).mean(0)
             for at, mean in zip(self.and_answer(prompt, written, edit.lasting), means, strict=True):
                 self.cells[hook][at, index] = edit, mean
@@ -139,7 +139,7 @@ class Run:
             elif isinstance(edit, Patch):
                 tensor[0, at, index] = edit.scale * mean
             else:
-                current = as_features(name, self.seen[name])[0, at, index]
+                current = self.seen[name][0, at, index]
                 value = edit.value if edit.scale is None else edit.scale * mean
                 amount = edit.add if value is None else value - current
                 tensor[0, at, index] += amount
@@ -167,9 +167,4 @@ class Run:
             patterns = [self.seen[f"blocks.{n}.attn.hook_pattern"][0, head] for n, head in watch.heads]
             return [pattern[at, to].sum().item() for at in positions for pattern in patterns]
         names = [(f"blocks.{n}.mlp.hook_post", i) for n, i in watch.features]
-        return [as_features(name, self.seen[name])[0, at, i].item() for at in positions for name, i in names]
-
-
-def as_features(hook, tensor):
-    """Features read as zero at the first position."""
-    return tensor.index_fill(1, torch.tensor([0]), 0) if hook.endswith("mlp.hook_post") else tensor
+        return [self.seen[name][0, at, i].item() for at in positions for name, i in names]

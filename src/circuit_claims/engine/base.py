@@ -73,6 +73,16 @@ class Engine(ABC):
     def _preactivations(self, prompt: str, layers: Collection[int]) -> dict[int, Float[Tensor, " feature"]]:
         """Of every feature of each layer, at the prompt's last token."""
 
+    def zeroed(self, request: Request) -> tuple[str, ...]:
+        """The names of its watches that can only read zero."""
+        silent, positions = self.dictionary.silent_positions, self.vocabulary.positions
+        return tuple(
+            watch.name
+            for watch in (request.watch if silent else ())
+            if watch.features
+            and all(positions(request.prompt, at).stop <= silent for at, _ in watch.by_position())
+        )
+
     def reader(self, among: Sequence[str] = ()) -> Reader:
         return Reader(self.vocabulary, self.subject.read == "token", among)
 

@@ -45,7 +45,7 @@ class Edits:
         """The first round fills in the features among `watched`, which has a place for each of the plan's."""
         self._dictionary, self._network, self._plan = engine.dictionary, network, plan
         self._effects, self._watched = effects, watched
-        self._silent_positions = engine.checkpoint.silent_positions
+        self._silent_positions = engine.dictionary.silent_positions
         self._features: dict[int, Nodes] = {}
         """Those that are read in each layer, in order."""
         self._writes: list[_Write] = []

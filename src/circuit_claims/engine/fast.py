@@ -98,7 +98,13 @@ class FastEngine(Engine):
     def _measure(self, reader: Reader, requests: Sequence[Request], batch: Batch) -> list[Measurement]:
         results = reader.read(requests, partial(batch.ask, top=max([request.top for request in requests])))
         return [
-            request.answered(**result, activations=seen.activations, patterns=seen.patterns, idle_edits=idle)
+            request.answered(
+                **result,
+                activations=seen.activations,
+                patterns=seen.patterns,
+                idle_edits=idle,
+                zeroed=self.zeroed(request),
+            )
             for request, result, seen, idle in zip(
                 requests, results, batch.watched(requests), batch.idle_edits(), strict=True
             )

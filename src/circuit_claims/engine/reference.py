@@ -145,7 +145,7 @@ class ReferenceEngine(Engine):
         }
         [result] = reader.read([request], ask)
         idle = self._idle_edits(request, interventions, activations)
-        return request.answered(**result, activations=watched, idle_edits=idle)
+        return request.answered(**result, activations=watched, idle_edits=idle, zeroed=self.zeroed(request))
 
     def _idle_edits(
         self, request: Request, interventions: list[Intervention], activations: Activations

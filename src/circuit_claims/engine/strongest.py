@@ -6,6 +6,7 @@ import torch
 
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reading import finite, short
+from circuit_claims.errors import NotTested
 from circuit_claims.models.tokens import Tokens
 from circuit_claims.spec.request import Feature
 
@@ -13,8 +14,10 @@ from circuit_claims.spec.request import Feature
 @torch.no_grad()
 def strongest(engine: FastEngine, tokens: Tokens, layers: Collection[int], top: int) -> dict[Feature, float]:
     """At the last of these tokens, by absolute activation. One layer's encoder is in memory at a time."""
-    if len(tokens) <= engine.checkpoint.silent_positions:
-        return {}
+    if len(tokens) <= engine.dictionary.silent_positions:
+        raise NotTested(
+            f"this dictionary's features all read as zero at position {len(tokens) - 1}: name a later one"
+        )
     found: dict[Feature, float] = {}
     for layer, by_sequence in engine.activations([tokens], layers):
         activations = finite(by_sequence[0])

@@ -69,7 +69,7 @@ class Replacement:
         self.model = _Model(weights, tokenizer=tokenizer, dispatch=True)
         self.model.config = weights.config
         self.model._configure_replacement_model(self._transcoders)
-        self.model.zero_positions = slice(0, checkpoint.silent_positions)  # its own rule reads a hub name
+        self.model.zero_positions = slice(0, dictionary.silent_positions)  # its own rule reads a hub name
         # Exporting a graph loads the tokenizer again, from here.
         self.model.cfg.tokenizer_name = str(checkpoint.tokenizer_source.file("tokenizer.json").parent)
 

@@ -11,7 +11,6 @@ from circuit_claims.spec.request import AnyEdit, Edit, Measurement, Patch, Steer
 TOP = 5
 """How many of the likeliest first tokens count as "the top predictions"."""
 _MOST_LISTED = 12
-_THE_FIRST = (0, (0, 1), (None, 1))
 
 
 class Result(Shown):
@@ -74,6 +73,10 @@ class Result(Shown):
         return self._about_prediction(holds, rule, margin)
 
     def activations(self, name: str) -> tuple[float, ...]:
+        if name in self.measurement.zeroed:
+            raise NotTested(
+                f"{name} is watched at position 0, where this dictionary's features all read as zero"
+            )
         if name in self.measurement.activations:
             return self.measurement.activations[name]
         if self._watch(name).heads:
@@ -105,8 +108,6 @@ class Result(Shown):
         return self._about_features(total > 0, rule, total, name)
 
     def silent(self, name: str) -> Outcome:
-        if any(watch.name == name and watch.position in _THE_FIRST for watch in self.measurement.watch):
-            raise NotTested(f"{name} is watched at position 0, where every feature reads as zero")
         strength = self.strength(name)
         holds = strength == 0 and bool(self.activations(name))
         return self._about_features(holds, f"every feature of {name} is exactly zero", 0 - strength, name)

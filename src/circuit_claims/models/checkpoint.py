@@ -75,7 +75,7 @@ class Checkpoint:
         longest = min(MAX_PROMPT, config.max_position_embeddings)
         self.vocabulary = Vocabulary(tokenizer, longest, config.vocab_size, subject.bos)
 
-        # As in circuit-tracer, features read as zero at the first position, whether or not it holds a BOS,
+        # In circuit-tracer's dictionaries, features read as zero at the first position, whether or not it holds a BOS,
         # and at the four of Gemma-3's chat preamble, on which Gemma Scope 2 was not trained.
         origins = subject.base or self.weights_source.name, subject.transcoders or ""
         self.silent_positions = 4 if any(map(_GEMMA_3_CHAT.search, origins)) else 1

@@ -14,7 +14,7 @@ from circuit_claims.files import read_text, sha256
 from circuit_claims.models.architectures import linear_weight
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.coding import Coding
-from circuit_claims.models.layouts import DictionaryFiles
+from circuit_claims.models.layouts import DictionaryFiles, TranscoderFiles
 from circuit_claims.models.rows import RowCache, indices
 from circuit_claims.spec.request import Feature
 
@@ -39,6 +39,8 @@ class Dictionary(ABC):
     layers: Sequence[int]
     k: int | None = None
     """Where features compete, as in TopK: the most that are active in a layer at a time."""
+    silent_positions: int = 0
+    """How many of a prompt's first tokens read as zero. That is circuit-tracer's convention, for its dictionaries."""
 
     @abstractmethod
     def size(self, layer: int) -> int: ...
@@ -145,6 +147,7 @@ class Transcoders(Dictionary):
         hooks = config.feature_input_hook, config.feature_output_hook
         super().__init__(checkpoint, device, dtype, self.files.name, *hooks, config.layers or range(depth))
         self.k = max(files.coding(layer).k or 0 for layer in self.layers) or None
+        self.silent_positions = checkpoint.silent_positions if isinstance(files, TranscoderFiles) else 0
         self._sizes: dict[int, int] = {}
         self._thresholds: dict[int, Tensor | None] = {}
         budget = _CPU_ROW_BYTES

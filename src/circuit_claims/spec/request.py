@@ -275,6 +275,10 @@ class Measurement(Setting):
     """The attention of watched heads, by the name of the watch."""
     idle_edits: tuple[int, ...] = ()
     """The places in `edits` of those known to have changed nothing, as when a zero is scaled."""
+    zeroed: tuple[str, ...] = ()
+    """The watches that are wholly at positions where the dictionary reads as zero by convention."""
+    alone: Mapping[str, str] = {}
+    """By answer, the prediction as it is read when no other answer is asked for, where that differs."""
 
     @field_validator("watch", mode="before")
     @classmethod
