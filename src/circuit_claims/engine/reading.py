@@ -102,13 +102,17 @@ class Followed(NamedTuple):
 class Question:
     """All that readings of one prompt and its answers have in common."""
 
-    def __init__(self, vocabulary: Vocabulary, rules: Rules, prompt: str, answers: tuple[str, ...]) -> None:
-        self.text, self._rules, self._prompt = vocabulary.continuation, rules, prompt
+    def __init__(self, reader: "Reader", prompt: str, answers: tuple[str, ...]) -> None:
+        vocabulary, self._reader = reader.vocabulary, reader
+        self.text, self._rules, self._prompt = vocabulary.continuation, reader.rules(answers), prompt
         self._answers = [answer.lstrip(" ") for answer in answers]
         self.spellings = {answer: vocabulary.spellings(prompt, answer) for answer in answers}
-        if rules.one_token:
-            for answer, spellings in self.spellings.items():
-                self.spellings[answer] = tuple(s for s in spellings if len(s) == 1) or spellings
+        for answer, spellings in self.spellings.items():
+            if spaced := self.spellings.get(f" {answer}"):  # then each means itself
+                spellings = tuple(s for s in spellings if s not in spaced) or spellings
+            if reader.rules((answer,)).one_token:
+                spellings = tuple(s for s in spellings if len(s) == 1) or spellings
+            self.spellings[answer] = spellings
         self.wanted: dict[Tokens, Tokens] = defaultdict(tuple)
         """After each beginning of a spelling, the tokens that carry one on."""
         for tokens in chain.from_iterable(self.spellings.values()):
@@ -116,6 +120,14 @@ class Question:
                 self.wanted[tokens[:n]] += (token,)
         self.ended: dict[tuple[Tokens, bool], Followed | None] = {}
         """What `end` has returned."""
+
+    def read_otherwise(self, followed: Followed) -> dict[str, "Question"]:
+        """Each answer's own question, where the other answers may have changed how far the output was read."""
+        is_plain = len(followed.tokens) < SPARE_TOKENS and followed.prediction.isalnum()
+        if self._rules.one_token or (is_plain and not self._reader.one_token):
+            return {}
+        differing = (answer for answer in self.spellings if self._reader.rules((answer,)) is not self._rules)
+        return {answer: self._reader.question(self._prompt, (answer,)) for answer in differing}
 
     def end(self, tokens: Tokens, whole: bool) -> Followed | None:
         """None if output must be followed further: to the boundary, or unless `whole` while it may be an answer."""
@@ -152,7 +164,7 @@ class Reader:
     """Reads requests' results. All that it reads share one list of recognised answers, `among`."""
 
     def __init__(self, vocabulary: Vocabulary, one_token: bool, among: Sequence[str] = ()) -> None:
-        self.vocabulary, self._one_token, self._among = vocabulary, one_token, frozenset(among)
+        self.vocabulary, self.one_token, self._among = vocabulary, one_token, frozenset(among)
         self._rules = lru_cache(maxsize=256)(self._rules_with)
         self.question = lru_cache(maxsize=256)(self._question)
 
@@ -180,7 +192,7 @@ class Reader:
         return [results[i] for i in range(len(readings))]
 
     def _question(self, prompt: str, answers: tuple[str, ...]) -> Question:
-        return Question(self.vocabulary, self.rules(answers), prompt, answers)
+        return Question(self, prompt, answers)
 
     def rules(self, answers: tuple[str, ...]) -> Rules:
         """For a request that scores these. They are the same for all whose answers are in `among`."""
@@ -190,7 +202,7 @@ class Reader:
         recognised = self._among | further
         lengths = [[len(s) for s in self.vocabulary.spellings_after((), answer)] for answer in recognised]
         longest = max((length for some in lengths for length in some), default=SPARE_TOKENS)
-        one_token = self._one_token and all(1 in some for some in lengths)
+        one_token = self.one_token and all(1 in some for some in lengths)
         return Rules(Answers(recognised), one_token, longest + SPARE_TOKENS)
 
 
@@ -209,7 +221,13 @@ class Reading:
             logprob, tokens = self._likeliest(spellings)
             if not self.needs:
                 answers[answer], margins[answer] = short(math.exp(logprob)), self._margin(tokens)
-        followed = [self._follow(token, whole=not i) for i, token in enumerate(first.ids[: self.top])]
+        followed = [
+            self._follow(self.question, id, whole=not i) for i, id in enumerate(first.ids[: self.top])
+        ]
+        others = {} if self.needs else self.question.read_otherwise(followed[0])
+        alone = {
+            answer: self._follow(each, first.ids[0], whole=True).prediction for answer, each in others.items()
+        }
         if self.needs:
             return None
         text = self.question.text
@@ -222,6 +240,7 @@ class Reading:
             ],
             "answers": answers,
             "margins": margins,
+            "alone": {answer: each for answer, each in alone.items() if each != followed[0].prediction},
         }
 
     def _margin(self, tokens: Tokens) -> float:
@@ -234,12 +253,12 @@ class Reading:
                 smallest = lead
         return short(smallest)
 
-    def _follow(self, first: int, whole: bool) -> Followed:
+    def _follow(self, question: Question, first: int, whole: bool) -> Followed:
         tokens: Tokens = (first,)
-        ended = self.question.ended
+        ended = question.ended
         while True:
             if (tokens, whole) not in ended:
-                ended[tokens, whole] = self.question.end(tokens, whole)
+                ended[tokens, whole] = question.end(tokens, whole)
             if followed := ended[tokens, whole]:
                 return followed
             if tokens not in self.steps:

@@ -39,7 +39,7 @@ class Result(Shown):
         """The answer's smallest lead in log-probability, or None when that is unknown."""
         margin = _scored(answer, self.measurement.margins)
         if self._gives(answer):
-            return self.measurement.lead
+            return margin if answer in self.measurement.alone else self.measurement.lead
         # All its tokens may lead while the prediction runs on past it: Niger, in Nigeria.
         return margin if margin is None or margin <= 0 else None
 
@@ -55,22 +55,34 @@ class Result(Shown):
     def avoids(self, answer: str) -> Outcome:
         """The prediction is something else, and `answer` does not tie with it."""
         margin = self.margin(answer)
-        holds = not self._gives(answer) and margin != 0
+        if holds := not self._gives(answer) and margin != 0:
+            self._require_another_prediction_than(answer)
         return self._about_prediction(holds, f"the prediction is not {answer}", margin and -margin)
 
     def omits(self, answer: str) -> Outcome:
         """None of the top five tokens, continued greedily, spells `answer`; nor does it tie with the fifth."""
         top, p = self.measurement.top_tokens[:TOP], _scored(answer, self.measurement.answers)
-        spelling = next((token for token in top if _spells(token.spells, answer)), None)
+        spelling = next(
+            (t for t in top if self._spells(t.spells, answer) or self._spells(t.text, answer)), None
+        )
+        spelling = top[0] if self._gives(answer) else spelling
         if len(top) < TOP and not spelling:
             raise Unavailable(f"the top {TOP} tokens were not recorded")
         fifth, p = top[-1].p, spelling.p if spelling else p
         margin = float(f"{math.log(fifth / p):.7g}") if fifth and p else None
-        holds = not spelling and margin != 0
+        if holds := not spelling and margin != 0:
+            self._require_another_prediction_than(answer)
         if holds and margin and margin < 0:
             margin = None  # the answer is likely, but no top token leads to it greedily
-        rule = f"none of the top {TOP} tokens, continued greedily, spells {answer}"
+        rule = f"none of the top {TOP} tokens is {answer} or, continued greedily, spells it"
         return self._about_prediction(holds, rule, margin)
+
+    def _require_another_prediction_than(self, answer: str) -> None:
+        prediction, text = self._prediction_for(answer), answer.lstrip(" ")
+        if prediction.endswith("\u2026"):
+            raise NotTested(f"the prediction {prediction!r} is unfinished, so what it avoids is not known")
+        if prediction != text and prediction.startswith(text):
+            raise NotTested(f"the prediction {prediction!r} begins with {text}, and may or may not mean it")
 
     def activations(self, name: str) -> tuple[float, ...]:
         if name in self.measurement.zeroed:
@@ -115,15 +127,31 @@ class Result(Shown):
     def _parts(self) -> list[Part]:
         return [_facts(self.measurement), *[REPLAYED] * self._replayed]
 
+    def _prediction_for(self, answer: str) -> str:
+        """A request's other answers change nothing about this one."""
+        return self.measurement.alone.get(answer, self.prediction)
+
     def _gives(self, answer: str) -> bool:
         """A prediction has no space before it, so an exact spelling is known by its first token."""
-        return self.prediction == answer or any(t.spells == answer for t in self.measurement.top_tokens[:1])
+        if self._prediction_for(answer) != answer.lstrip(" "):
+            return False
+        is_exact = answer.startswith(" ") or f" {answer}" in self.measurement.answers
+        if not is_exact:
+            return True
+        first = self.measurement.top_tokens[0]
+        if answer in self.measurement.alone:
+            return first.text.startswith(" ") == answer.startswith(" ")
+        return first.spells == answer
+
+    def _spells(self, spelling: str | None, answer: str) -> bool:
+        """An answer with no space before it stands for both of its spellings, unless the other was asked for too."""
+        return spelling == answer or (spelling == f" {answer}" and spelling not in self.measurement.answers)
 
     def _ties_only_among(self, answers: Sequence[str]) -> bool:
         first, *others = self.measurement.top_tokens
         tied = [token for token in others if token.p == first.p]
         if tied and len(tied) < len(others):
-            return all(any(_spells(token.spells, answer) for answer in answers) for token in tied)
+            return all(any(self._spells(token.spells, answer) for answer in answers) for token in tied)
         # The tie is not in view. If two answers tie and hold over two thirds of what is at stake, no third can.
         at_stake = (first.p or 1.0) if others and not tied else 1.0
         tying = {
@@ -144,11 +172,6 @@ class Result(Shown):
         )
 
 
-def _spells(spelling: str | None, answer: str) -> bool:
-    """An answer with no space before it stands for both of its spellings."""
-    return spelling in (answer, f" {answer}")
-
-
 def _scored(answer: str, table: Mapping[str, float | None]) -> float | None:
     if answer not in table:
         raise ClaimsError(f"{answer!r} was not scored: add it to the request's answers")
@@ -162,7 +185,8 @@ def _facts(measurement: Measurement) -> Rows:
         idle = " (this changed nothing)" if place in measurement.idle_edits else ""
         rows.append(("edit", describe_edit(edit) + idle))
     if measurement.edits:
-        rows.append(("attention", measurement.attention))
+        lasts = measurement.attention == "frozen" and any(edit.lasting for edit in measurement.edits)
+        rows.append(("attention", measurement.attention + " in the prompt, and free in the answer" * lasts))
     rows.append(("prediction", repr(measurement.prediction) + (", tied" if measurement.lead == 0 else "")))
     rows.append(
         ("top tokens", _listed([_with_share(token.text, token.p) for token in measurement.top_tokens]))

@@ -45,6 +45,7 @@ def provenance(job: Job, tests: set[Path], selection: list[str]) -> Provenance:
         ),
         tests_sha256={shareable(str(file)): sha256(file) for file in sorted(tests | _beside(tests))},
         seed=SEED,
+        attention="a measurement's `attention` is that of its prompt's tokens. Those of an answer always attend freely",
         replay_of=replay_of,
         **_software(),
     )
