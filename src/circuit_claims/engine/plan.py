@@ -10,7 +10,6 @@ from circuit_claims.engine.base import Engine
 from circuit_claims.engine.network import Site
 from circuit_claims.engine.runs import Kind, Runs, Table, last_of_each
 from circuit_claims.engine.tree import ROOT, Nodes, Tree, ragged
-from circuit_claims.models.architectures import OUTPUT_HOOKS
 
 
 class Group(NamedTuple):
@@ -62,12 +61,7 @@ class Plan:
         """Where a group is written."""
         if group.kind == Kind.RESID:
             return Site(group.layer - 1, "hook_resid_post") if group.layer else Site(0, "hook_resid_pre")
-        written = self._dictionary.output_hook
-        hooks = {
-            Kind.FEATURE: written,
-            Kind.HEAD: "attn.hook_z",
-            Kind.DIFFERENCE: written if written in OUTPUT_HOOKS else "hook_mlp_out",
-        }
+        hooks = {Kind.FEATURE: self._dictionary.output_hook, Kind.HEAD: "attn.hook_z"}
         return Site(group.layer, hooks.get(group.kind, "hook_mlp_out"))
 
     def _lay_out_clean(self) -> None:

@@ -151,7 +151,10 @@ class Matcher:
     ) -> Steer:
         """Taken and added where the features write: an MLP's output is too weak a rival to the whole stream."""
         hook, lasting = self._engine.dictionary.output_hook, self.method.placement.lasting
-        if hook in OUTPUT_HOOKS:
+        # A steer is added after any norm that follows the MLP, and no length before that norm matches one after it.
+        if hook == "hook_mlp_out" or (
+            hook in OUTPUT_HOOKS and not self._engine.checkpoint.architecture.after_mlp
+        ):
             return Steer(layer=layer, toward=toward, away=away, norm=norm, lasting=lasting)
         mlp_before = {"hook_resid_post": layer, "hook_resid_pre": layer - 1}.get(hook, -1)
         if mlp_before < 0:
