@@ -85,7 +85,7 @@ def active(
     with explained("the record's active features"):
         stored = _Stored.model_validate(found)
     read = Watch(name="active", features=tuple((layer, 0) for layer in stored.layers))
-    source.inspected.append(Request(prompt=prompt, watch=(read,)))
+    source.evidence.read.append(Request(prompt=prompt, watch=(read,)))
     return Active(prompt, stored, source.replayed)
 
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 class Engines:
-    def __init__(self, worker: int = 0) -> None:
-        self.worker = worker
+    def __init__(self, worker: int = 0, has_checkpoints: bool = False) -> None:
+        self.worker, self.has_checkpoints = worker, has_checkpoints
         self.visibly: Callable[[], AbstractContextManager[object]] = nullcontext
         """Surrounds slow work, so that its progress reaches the terminal past pytest's capture."""
         self.notes: dict[Hashable, float] = {}

@@ -161,7 +161,6 @@ class Lab(Source):
         name = f"sweep {sha256(grid.model_dump_json(exclude_defaults=True))[:16]}"
         swept = Sweep(grid, self.derive(name, lambda: self._sweep(grid)), self.replayed)
         self.evidence.swept.append(swept)
-        self.grids.append(grid)
         return swept
 
     def _sweep(self, grid: Grid) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from circuit_claims.lab.published import Published
 from circuit_claims.lab.replay import Replay
 from circuit_claims.lab.result import Result
 from circuit_claims.spec.chat import Chat
-from circuit_claims.spec.grid import Grid
 from circuit_claims.spec.options import Options
 from circuit_claims.spec.request import (
     Measurement,
@@ -69,10 +68,6 @@ class Source:
         """The source's part of the provenance."""
         self.evidence = Evidence()
         """Of the current test, or of the result that is being computed for it."""
-        self.grids: list[Grid] = []
-        """Of every sweep."""
-        self.inspected: list[Request] = []
-        """What `active` has read, which is no measurement."""
         self.remembers_failures = True
         """In a run, so that each is met once. In a notebook, the cause may have been put right."""
         self._logged: set[int] = set()

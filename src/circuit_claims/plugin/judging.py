@@ -47,7 +47,7 @@ class Attempt:
             )
         if planned.claim.origin != "setup":
             if planned.claim.features:
-                require_fit(lab)
+                require_fit(lab, lab.subject.layers if planned.claim.finding else ())
             if outcome.holds and lab.subject.is_fitted and _edits_a_supernode(lab, outcome):
                 raise Untrusted(FITTED)
             judged = Evidence(asked=list(outcome.evidence)) if outcome.evidence else lab.evidence

@@ -53,7 +53,9 @@ class Runner:
         """Taken since the last update. The recorder writes them, if the whole run passes."""
         worker: str | None = getattr(self.config, "workerinput", {}).get("workerid")
         self._is_worker = worker is not None
-        self._engines = Engines(int("0" + "".join(filter(str.isdigit, worker or ""))))
+        self._engines = Engines(
+            int("0" + "".join(filter(str.isdigit, worker or ""))), bool(collection.options.model)
+        )
         capture, terminal = map(self.config.pluginmanager.get_plugin, ("capturemanager", "terminalreporter"))
         if capture and terminal and terminal.isatty:
             self._engines.visibly = capture.global_and_fixture_disabled
