@@ -262,7 +262,8 @@ def test_a_model_loads_without_accelerate_or_peft(tied):
 import sys
 sys.modules["accelerate"] = sys.modules["peft"] = None
 import torch
-from circuit_claims.models.checkpoint import Checkpoint, Subject, choose_device
+from circuit_claims.models.checkpoint import Checkpoint, Subject
+from circuit_claims.models.device import choose_device
 device = choose_device(None)
 model = Checkpoint(Subject(name="test", model={str(tied)!r})).load(device, torch.bfloat16, "eager")
 assert {{tensor.device for tensor in (*model.parameters(), *model.buffers())}} == {{device}}

@@ -7,7 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from circuit_claims.models.checkpoint import Checkpoint, check_checkpoint, choose_device
+from circuit_claims.models.checkpoint import Checkpoint, check_checkpoint
+from circuit_claims.models.device import choose_device
 from circuit_claims.spec.subject import Subject
 from tests.kit import saved
 

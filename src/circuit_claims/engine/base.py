@@ -12,7 +12,8 @@ from circuit_claims.engine.reading import Reader
 from circuit_claims.engine.resolver import Resolver
 from circuit_claims.engine.runs import Runs
 from circuit_claims.errors import ClaimsError
-from circuit_claims.models.checkpoint import Checkpoint, choose_device
+from circuit_claims.models.checkpoint import Checkpoint
+from circuit_claims.models.device import choose_device, unused_gpu
 from circuit_claims.models.dictionary import Dictionary, Neurons, Transcoders
 from circuit_claims.models.saved_files import open_dictionary
 from circuit_claims.spec.request import Feature, Measurement, Request
@@ -29,6 +30,7 @@ class Engine(ABC):
 
     def __init__(self, subject: Subject, device: str | None = None, worker: int = 0) -> None:
         self.device = choose_device(device, worker)
+        self._unused_gpu = unused_gpu() if self.device.type == "cpu" else None
         self.dtype: torch.dtype = getattr(torch, subject.dtype)
         self.checkpoint = Checkpoint(subject)
         self.vocabulary = self.checkpoint.vocabulary
@@ -111,7 +113,9 @@ class Engine(ABC):
             "device": f"{self.device} ({torch.cuda.get_device_name(self.device)})"
             if cuda
             else str(self.device),
+            "unused_gpu": self._unused_gpu,
             "dtype": self.subject.dtype,
+            "weights_sha256": self.checkpoint.weights_sha256,
             "threads": torch.get_num_threads(),
             "model": self.checkpoint.repository.identity(),
             "transcoders": self.dictionary.identity(),

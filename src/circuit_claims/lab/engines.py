@@ -28,6 +28,7 @@ class Engines:
         if self.loaded is None or key != self._key:
             # Making an engine loads no weights. If that fails, the last one is still there.
             engine, replaces = _engine_class(kind)(subject, device, self.worker), self.loaded is not None
+            engine.checkpoint.hashes_weights = self.has_checkpoints
             self.loaded, self._key = engine, key
             if replaces:
                 gc.collect()

@@ -1,6 +1,7 @@
 """Where a lab's numbers come from (an engine, a record or an author's figures), and the log of what it gave."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -30,6 +31,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 ABSENT = "the source has no such measurement"
+
+
+def _full_precision() -> AbstractContextManager[None]:
+    from circuit_claims.models.device import full_precision  # a replay needs no torch
+
+    return full_precision()
 
 
 class Results:
@@ -95,7 +102,7 @@ class Source:
     def _with_evidence(self, compute: Callable[[], object]) -> tuple[object, Evidence]:
         outer, self.evidence = self.evidence, Evidence()
         try:
-            with self.engines.visibly():
+            with self.engines.visibly(), nullcontext() if self.replayed else _full_precision():
                 return compute(), self.evidence
         except (ClaimsError, NotTested) as failure:
             if not self.remembers_failures:

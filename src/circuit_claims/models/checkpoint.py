@@ -1,6 +1,7 @@
 """Finds and loads a model's config, tokenizer and weights. Nothing is unpickled, and no remote code runs."""
 
 import copy
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -24,20 +25,6 @@ _CPU = torch.device("cpu")
 _GEMMA_3_CHAT = re.compile(r"gemma-3.*-it(@.*|/snapshots/\w+)?$|gemma-scope-2-\w+-it\b")
 
 
-def choose_device(name: str | None, worker: int = 0) -> torch.device:
-    """CUDA if it is there. Never MPS unasked: it has been reported to give wrong logits silently."""
-    try:
-        if name in (None, "cuda") and torch.cuda.is_available():
-            name = f"cuda:{worker % torch.cuda.device_count()}"  # xdist's workers take one each
-        device = torch.device(name or "cpu")
-        return torch.zeros(1, device=device).add(1).cpu().to(device).device
-    except (RuntimeError, AssertionError, ImportError):
-        raise ClaimsError(
-            f"device {name!r} is not available ({torch.cuda.device_count()} CUDA devices here): "
-            "name another with --device, such as cpu"
-        ) from None
-
-
 def is_out_of_memory(error: Exception) -> bool:
     """On a CPU, torch raises a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
@@ -53,6 +40,10 @@ def check_checkpoint(subject: Subject) -> None:
 
 class Checkpoint:
     """Opening one reads only its small files, so that mistakes surface before the weights download."""
+
+    hashes_weights = False
+    weights_sha256: str | None = None
+    """Once they are loaded, if `hashes_weights`. It is that of their numbers, in whatever files those came."""
 
     def __init__(self, subject: Subject) -> None:
         self.repository = Repository(subject.model)
@@ -138,6 +129,11 @@ class Checkpoint:
                 raise
             raise self.out_of_memory("the weights do not fit", device, dtype) from None
         model.eval().requires_grad_(False)
+        if self.hashes_weights:
+            digest = hashlib.sha256()
+            for weight in model.parameters():
+                digest.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
+            self.weights_sha256 = digest.hexdigest()
         return model
 
     def _merged(

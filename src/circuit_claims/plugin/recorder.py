@@ -16,7 +16,7 @@ from circuit_claims.record import verdicts
 from circuit_claims.record.schema import Case, Claim, Record, Run
 from circuit_claims.record.store import rescue, reserve, save
 from circuit_claims.spec.request import Measurement
-from circuit_claims.views import table, terminal, words
+from circuit_claims.views import checkpoints, table, terminal, words
 
 
 class Update(BaseModel):
@@ -82,6 +82,7 @@ class Recorder:
 
     def record(self) -> Record:
         record = Record(format=3, status="partial", runs=list(self.runs.values()))
+        _note_identical_weights(record)
         for _, claim, verdict in verdicts.verdicts(record):
             claim.verdict = verdict
             judged_anew = verdict != claim.was and all(case.ran for case in claim.cases)
@@ -139,6 +140,15 @@ class Recorder:
             terminalreporter.config.option.verbose = (
                 -2
             )  # as -qq does, which leaves out pytest's count of cases
+
+
+def _note_identical_weights(record: Record) -> None:
+    """A claim that holds at such a checkpoint says nothing about that step of training."""
+    first: dict[tuple[str, str | None], Run] = {}
+    for run in record.runs:
+        same = first.setdefault((run.study, run.provenance.weights_sha256), run)
+        if same is not run and run.provenance.weights_sha256:
+            run.caveats.insert(0, f"the weights are identical to those of {checkpoints.name(same)}")
 
 
 def _render(record: Record) -> str:

@@ -100,7 +100,11 @@ class Provenance(_Part):
     attention: str = "frozen, unless a measurement says otherwise"
     engine: str | None = None
     device: str | None = None
+    unused_gpu: str | None = None
+    """Why the machine's GPU was not used."""
     dtype: str | None = None
+    weights_sha256: str | None = None
+    """In a sweep of checkpoints, that of the weights as they were loaded."""
     threads: int | None = None
     model: dict[str, JsonValue] | None = None
     tokenizer: dict[str, JsonValue] | None = None

@@ -8,6 +8,7 @@ from circuit_claims.engine.fast import FastEngine
 from circuit_claims.errors import ClaimsError
 from circuit_claims.files import as_text, explained
 from circuit_claims.lab.result import describe_prediction
+from circuit_claims.models.device import full_precision
 from circuit_claims.spec.subject import ForStudy, Subject
 from circuit_claims.swap.search.discover import discover
 from circuit_claims.swap.search.members import Baselines, known, measure_baselines
@@ -27,6 +28,7 @@ def _say(line: str) -> None:
     print(printable(line), flush=True)
 
 
+@full_precision()
 def write_found(arguments: Namespace, study: SwapStudy, source: Subject) -> None:
     kept = source.model_dump(include={"model", "transcoders", "dtype", "k", "bos"})
     subject = Subject(name=as_text(arguments.out.stem), **kept)

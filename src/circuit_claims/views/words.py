@@ -158,6 +158,10 @@ def about(run: Run, record: Record) -> list[str]:
     base, note = record.base_of(run), run.resolved_subject.note
     found = [note] if note and not base else []
     found += [f"Note that {caveat}." for caveat in caveats(run) if not (base and caveat in caveats(base))]
+    ran_on = run.provenance
+    if ran_on.device and not (base and base.provenance.device == ran_on.device):
+        unused = f", and not on the GPU: {ran_on.unused_gpu.removesuffix('.')}" if ran_on.unused_gpu else ""
+        found.append(f"It ran on {ran_on.device} in {ran_on.dtype}{unused}.")
     return found + ([f"Partial: {run.incomplete}."] if run.incomplete else [])
 
 
