@@ -1,6 +1,8 @@
 """Gathers results, from this process or from xdist's workers. At the end it writes the record and sets the exit code."""
 
 import shlex
+import signal
+import threading
 from collections.abc import Generator
 from pathlib import Path
 from typing import cast
@@ -45,6 +47,7 @@ class Recorder:
             self.folder = reserve(self.start / Path(out).expanduser() if out else None, self.start)
         except ClaimsError as error:
             raise pytest.UsageError(f"{error}: choose another --out") from None
+        _stop_gently_on_sigterm(config)
         self.runs: dict[int, Run] = {}
         self._places: dict[tuple[int, str, str], tuple[Claim, int]] = {}
         self._snapshots: dict[Path, str] = {}
@@ -140,6 +143,20 @@ class Recorder:
             terminalreporter.config.option.verbose = (
                 -2
             )  # as -qq does, which leaves out pytest's count of cases
+
+
+def _stop_gently_on_sigterm(config: pytest.Config) -> None:
+    """A cluster's time limit then leaves a partial record, as Ctrl-C does. A handler that the project set stays."""
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    ):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+        def restore() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+        config.add_cleanup(restore)
 
 
 def _note_identical_weights(record: Record) -> None:
