@@ -142,21 +142,26 @@ def require_ties(repository: Repository, model: PreTrainedModel, found: Mapping[
 
 
 def fill(model: PreTrainedModel, repository: Repository, device: torch.device, dtype: torch.dtype) -> None:
-    """Gives an empty model its weights, with one tensor at a time in the host's memory beside them."""
+    """Gives an empty model its weights. Each file is mapped once, and let go if no tensor is used as it lies."""
     found = match(repository, model)
     require_ties(repository, model, found)
+    by_file: dict[str, list[tuple[str, list[str]]]] = {}
     for names in _tied_names(model):
         stored = next(found[name] for name in names if name in found)
-        parameter = nn.Parameter(read(repository, stored).to(device, dtype), requires_grad=False)
-        for name in names:
-            module, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(module), attribute, parameter)
+        by_file.setdefault(stored.file, []).append((stored.key, names))
+    for path, tensors in by_file.items():
+        with safe_open(repository.file(path), framework="pt") as file:
+            for key, names in tensors:
+                parameter = nn.Parameter(file.get_tensor(key).to(device, dtype), requires_grad=False)
+                for name in names:
+                    module, _, attribute = name.rpartition(".")
+                    setattr(model.get_submodule(module), attribute, parameter)
 
 
 def read(repository: Repository, stored: Stored) -> Tensor:
-    """Mapped from its file. Each tensor has a mapping of its own, whose pages are freed with it."""
+    """A copy, since a tensor that is used as it lies keeps its whole file mapped."""
     with safe_open(repository.file(stored.file), framework="pt") as file:
-        tensor: Tensor = file.get_tensor(stored.key)
+        tensor: Tensor = file.get_tensor(stored.key).clone()
     return tensor
 
 
