@@ -10,6 +10,7 @@ from huggingface_hub import (
     _CACHED_NO_EXIST,
     HfApi,
     get_hf_file_metadata,
+    get_token,
     hf_hub_download,
     hf_hub_url,
     snapshot_download,
@@ -31,6 +32,7 @@ from circuit_claims.files import sha256
 from circuit_claims.spec.subject import shareable
 
 _REFERENCE = re.compile(r"(?P<repo>[\w-][\w.-]*/[\w.-]+)(/(?P<folder>[^@]+))?(@(?P<revision>.+))?")
+_GATED = ("google/gemma-2-", "google/gemma-3-")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -57,6 +59,8 @@ class Repository:
     def __init__(self, reference: str) -> None:
         self.folder = Path(reference) if Path(reference).is_absolute() else None
         self.name = shareable(reference) if self.folder else reference.partition("@")[0]
+        self.as_asked = self.name if self.folder else reference
+        """With the branch that was named, which `revision` forgets once it is pinned."""
         self.fetched: dict[str, Path] = {}
         self.base: Repository | None = None
         """If this holds an adapter, the weights to which it is added."""
@@ -211,6 +215,12 @@ class Repository:
                 raise missing from None
             raise OutOfReach(self._remedy(self._on_hub(name), answer, error)) from None
 
+    def _licence(self) -> str:
+        return (
+            f"accept its licence at https://huggingface.co/{self.repo} and log in with `hf auth login`, "
+            "or use --subject smollm2-360m, which needs no licence or token"
+        )
+
     def _remedy(self, name: str, answer: BaseException | None, error: Exception) -> str:
         status = _status(answer)
         headers = getattr(getattr(answer, "response", None), "headers", {})
@@ -229,6 +239,8 @@ class Repository:
             )
         if isinstance(answer, RevisionNotFoundError):
             return f"{self.repo} has no revision {self.revision}: check the id and revision"
+        if status in (401, 403) and not get_token():
+            return f"the hub refused {self.repo} ({said}), and no token is set. If it is gated, {self._licence()}"
         if status in (401, 403):
             return (
                 f"the hub refused your token for {self.repo} ({said}): change its permissions at "
@@ -241,10 +253,11 @@ class Repository:
             )
         if status:
             return f"{self.repo}: the hub failed to give {name} ({said}): rerun later"
+        gated = f". It is gated too: {self._licence()}" if self.repo.startswith(_GATED) else ""
         if isinstance(answer, OfflineModeIsEnabled):
-            return f"{self.repo}: {name} is not cached, and HF_HUB_OFFLINE is set. Go online once"
+            return f"{self.repo}: {name} is not cached, and HF_HUB_OFFLINE is set. Go online once{gated}"
         if isinstance(error, LocalEntryNotFoundError):
-            return f"{self.repo}: {name} is not cached and the hub cannot be reached. Go online once"
+            return f"{self.repo}: {name} is not cached and the hub cannot be reached. Go online once{gated}"
         cause = getattr(error, "strerror", None) or type(error).__name__
         return f"{self.repo}: the download of {name} failed ({cause}). Check disk and network, then rerun"
 

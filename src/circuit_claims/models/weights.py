@@ -19,6 +19,7 @@ from circuit_claims.models.config import read_settings
 from circuit_claims.models.hub import Missing, Repository, Stored
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 # What torch.compile, FSDP and activation checkpointing put in a name; and what DDP and TRL put before it.
@@ -65,8 +66,10 @@ def weight_files(repository: Repository) -> list[str]:
             repository.require(SINGLE)
         except Missing:
             repository.optional(INDEX)  # raises if the index was only out of reach
+            if not (repository.folder or any(map(repository.has, _PICKLES))):
+                raise Missing(f"{repository.as_asked} holds no weights: name a revision that does") from None
             raise Missing(
-                f"{repository.name} has no {SINGLE}. Pickled weights and a trainer's own shards are not "
+                f"{repository.as_asked} has no {SINGLE}. Pickled weights and a trainer's own shards are not "
                 "loaded: save the model with save_pretrained()"
             ) from None
         return [SINGLE]
