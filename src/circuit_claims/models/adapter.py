@@ -72,10 +72,10 @@ class Adapter:
 
     def merge(self, model: PreTrainedModel) -> PreTrainedModel:
         """Takes a model in float32, so that each weight is rounded once, after the merge."""
-        from peft import set_peft_model_state_dict
-
         self.repository.file(WEIGHTS)
         with self._explained(), torch.no_grad():
+            from peft import set_peft_model_state_dict
+
             wrapped = self._wrap(model, self.settings).float().eval()
             found = self._match(wrapped)
             tensors = {name: weights.read(self.repository, stored) for name, stored in found.items()}
@@ -160,6 +160,13 @@ class Adapter:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about ties and transposed layers, which `merge` checks
                 yield
+        except (
+            ImportError
+        ) as error:  # peft checks the versions of optional packages that it finds, such as torchao
+            cause = " ".join(str(error).split())[:200]
+            raise ClaimsError(
+                f"{self.name}: peft cannot run beside another package ({cause}): upgrade that one, or uninstall it"
+            ) from None
         except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
             cause = " ".join(str(error).split())[:200]
             raise ClaimsError(f"{self.name}: peft cannot merge it ({cause}): {_MERGE_IT_YOURSELF}") from None
