@@ -10,6 +10,14 @@ from circuit_claims.models.hub import Repository
 
 _TODAY = date(2024, 7, 26)
 """For templates that write the date, so that a prompt is the same each day. It is Llama 3's own default."""
+_FIELDS = {f"%{code}": _TODAY.strftime(f"%{code}") for code in "aAbBdHIjmMpSyY"}
+_FIELDS |= {"%-d": str(_TODAY.day), "%e": f"{_TODAY.day:2}", "%-m": str(_TODAY.month), "%F": str(_TODAY)}
+_STRFTIME_NOW = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace({code!r}, {text!r})" for code, text in _FIELDS.items())
+    + " }}{% endmacro +%}"
+)
+"""Defined in the template itself, since newer releases of transformers let no function be passed to one."""
 
 
 class ChatTemplate:
@@ -28,11 +36,10 @@ class ChatTemplate:
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
-                chat_template=self._template,
+                chat_template=_STRFTIME_NOW + self._template,
                 tokenize=False,
                 add_generation_prompt=not has_begun,
                 continue_final_message=has_begun,
-                strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise ClaimsError(
