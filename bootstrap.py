@@ -19,7 +19,7 @@ def main() -> int:
     inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
     stamp = ENVIRONMENT / f"installed-{hashlib.sha256(inputs).hexdigest()[:16]}"
     if not stamp.exists():
-        venv.create(ENVIRONMENT, with_pip=True)
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")  # as `python -m venv` does
         install = [PROGRAMS / "python", "-m", "pip", "install", "-c", "constraints.txt", "-e", ".[dev]"]
         if failure := subprocess.call(install, cwd=ROOT):
             return failure
