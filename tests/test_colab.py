@@ -1,8 +1,11 @@
 """The post's notebook, on the mock Gemma. This checks its cells, and is no evidence about Gemma."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
+
+import huggingface_hub
 
 import circuit_claims
 from circuit_claims.record.reading import read_record
@@ -17,12 +20,15 @@ def test_its_cells_run_to_a_citation(cli, hub, monkeypatch, tmp_path):
     gemma.serve(hub, tmp_path)
     published = circuit_claims.load("gemma-2-2b").authors.file.transcoder_sha256  # no mock can have these
     monkeypatch.setattr(agreement, "sha256", lambda path: published[int(path.stem.removeprefix("layer_"))])
+    monkeypatch.setattr(huggingface_hub, "get_token", lambda: "a Colab secret")
+    monkeypatch.setenv("HF_TOKEN", "")
     commands = []
 
     def system(command):
         """In this process, where the mock hub is."""
         python, flag, package, *words = shlex.split(command)
         assert (python, flag, package) == (sys.executable, "-m", "circuit_claims")
+        assert os.environ["HF_TOKEN"] == "a Colab secret"
         commands.append(cli(*words, *(QUICKER if words[0] == "verify" else ())))
 
     _, (clean, active, swapped, printed, *_) = run_notebook(
