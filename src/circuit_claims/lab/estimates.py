@@ -20,7 +20,7 @@ _MOST_CLUSTERS = 500
 """More are dealt at random into this many, which bounds the cost and widens the interval by under 1%."""
 _SKEW_ALLOWANCE = 0.5
 _LEAST_ERROR = 0.1
-"""A resample's standard error counts as at least this share of the sample's: one of equal values has none."""
+"""A resample's standard error counts as at least this share of the sample's. One of equal values is left out."""
 
 
 def mean(values: Iterable[float], by: Labels | None = None) -> Estimate:
@@ -29,6 +29,14 @@ def mean(values: Iterable[float], by: Labels | None = None) -> Estimate:
     # Flags that all agree have no spread, and are still uncertain.
     if all(isinstance(each, bool) for each in values) or (numbers[0] in (0, 1) and not np.ptp(numbers)):
         return share(numbers, by)
+    if np.isin(
+        numbers, (-1, 0, 1)
+    ).all():  # differences of flags, with too many ties for a studentized bootstrap
+        clusters = _clusters("mean", range(len(numbers)) if by is None else by, len(numbers))
+        low, high = (2 * end - 1 for end in _clustered_bounds((numbers + 1) / 2, [clusters]))
+        return Estimate(
+            float(numbers.mean()), low, high, len(numbers), _bounded([clusters]), float(numbers.std())
+        )
     return _ratio_of_sums("mean", numbers, np.ones_like(numbers), by)
 
 
@@ -39,9 +47,6 @@ def ratio(numerators: Iterable[float], denominators: Iterable[float], by: Labels
         raise ClaimsError(
             f"ratio: give a denominator for each of {len(above):,} numerators, not {len(below):,}"
         )
-    base = _ratio_of_sums("ratio", below, np.ones_like(below), by := _listed(by))
-    if base.low <= 0 <= base.high:
-        raise NotTested(f"the ratio has no bounds, since its denominator may be zero: {base}")
     return _ratio_of_sums("ratio", above, below, by)
 
 
@@ -53,9 +58,7 @@ def share(flags: Iterable[object], by: Labels | None = None, and_by: Labels | No
     size, hits = len(numbers), int(numbers.sum())
     if factors := [_clusters("share", labels, size) for labels in (by, and_by) if labels is not None]:
         low, high = _clustered_bounds(numbers, factors)
-        method = (
-            f"Bayesian bootstrap of {' x '.join(str(f.max() + 1) for f in factors)} clusters and a worst case"
-        )
+        method = _bounded(factors)
     else:
         low = betaincinv(hits, size - hits + 1, _TAIL) if hits else 0
         high = betaincinv(hits + 1, size - hits, 1 - _TAIL) if hits < size else 1
@@ -80,10 +83,14 @@ def rank_correlation(first: Iterable[float], second: Iterable[float]) -> Estimat
     return Estimate(value, min(low, value), max(high, value), size, "Fisher's transformation")
 
 
+def _bounded(factors: list[NDArray[np.intp]]) -> str:
+    return f"Bayesian bootstrap of {' x '.join(str(each.max() + 1) for each in factors)} clusters and a worst case"
+
+
 def _clustered_bounds(flags: Numbers, factors: list[NDArray[np.intp]]) -> tuple[float, float]:
     """Clusters get random weights, beside one more that is all false for the low end, and all true for the high.
 
-    Where each cluster is a single item, this is the Clopper-Pearson interval.
+    Items lie between 0 and 1. Where each cluster is a single flag, this is the Clopper-Pearson interval.
     """
     rows, columns = factors if len(factors) == 2 else (factors[0], np.zeros_like(factors[0]))
     tables = np.zeros((2, rows.max() + 1, columns.max() + 1))
@@ -100,7 +107,7 @@ def _clustered_bounds(flags: Numbers, factors: list[NDArray[np.intp]]) -> tuple[
         np.quantile(hits / (sizes + unseen), _TAIL),
         np.quantile((hits + unseen) / (sizes + unseen), 1 - _TAIL),
     )
-    return min(low, flags.mean()), max(high, flags.mean())
+    return float(min(low, flags.mean())), float(max(high, flags.mean()))
 
 
 def _ratio_of_sums(name: str, above: Numbers, below: Numbers, by: Labels | None) -> Estimate:
@@ -109,14 +116,18 @@ def _ratio_of_sums(name: str, above: Numbers, below: Numbers, by: Labels | None)
     sums, count = np.array([np.bincount(clusters, each) for each in (above, below)]), int(clusters.max() + 1)
     if count < 2:
         raise NotTested(f"a {name} of one {'item' if by is None else 'cluster'} has no interval")
-    value, error = (float(each) for each in _with_error(*sums))
     student = float(stdtrit(count - 1, 1 - _TAIL))
+    if (below <= 0).any() and abs(sums[1].mean()) <= student * sums[1].std(ddof=1) / np.sqrt(count):
+        raise NotTested(
+            f"the ratio has no bounds, since its denominator, about {below.mean():.3g}, may be zero"
+        )
+    value, error = (float(each) for each in _with_error(*sums))
     reach = [student, student]
     if error:
         drawn = np.random.default_rng(SEED).integers(count, size=(_RESAMPLES, count))
         with np.errstate(divide="ignore", invalid="ignore"):  # a resample's denominators may all be zero
             values, errors = _with_error(*sums[:, drawn])
-            pivots = (values - value) / np.maximum(errors, _LEAST_ERROR * error)
+            pivots = ((values - value) / np.maximum(errors, _LEAST_ERROR * error))[errors > 1e-9 * error]
         # A small sample understates its own skew, so the tails are read further out.
         tail = ndtr(-student * np.sqrt(count / (count - 1)))
         lowest, highest = np.nanquantile(pivots, [tail, 1 - tail])

@@ -36,9 +36,12 @@ def _found(claim: Claim) -> str | None:
     met, tried = words.rate(claim)
     if not tried or (len(claim.cases) == 1 and not claim.cases[0].parts):
         return f"({words.said(claim.verdict)})"
-    return f"{met} of {tried}" + " (not judged)" * (claim.verdict == "not-judged")
+    remarks = ["not judged"] * (claim.verdict == "not-judged")
+    if untested := len(claim.cases) - len(measured):
+        remarks.append(f"{words.counted(untested, 'case')} not tested")
+    return f"{met} of {tried}" + f" ({', '.join(remarks)})" * bool(remarks)
 
 
 def _estimate(case: Case, named: bool) -> str:
-    figure = (case.observed or "").partition(";")[0]
-    return f"[{case.id}] " * named + f"{figure}: {words.outcome(case)}"
+    figure = (case.observed or "").replace("; ", ", ")
+    return f"[{case.id}] " * named + f"{words.outcome(case)}: {figure}"
