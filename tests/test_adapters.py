@@ -147,6 +147,16 @@ def test_a_merge_that_changes_the_logits_is_refused(base, monkeypatch):
         ours("lora")
 
 
+def test_a_package_that_peft_refuses_gets_one_line_of_advice(base, monkeypatch):
+    def refuse(*_, **__):
+        raise ImportError("Found an incompatible version of torchao.")
+
+    train(base)
+    monkeypatch.setattr(peft.PeftModel, "__init__", refuse)
+    with pytest.raises(ClaimsError, match=r"version of torchao.*upgrade that one, or uninstall it"):
+        ours("lora", base=str(base))
+
+
 def test_without_peft_one_line_names_the_extra(base, monkeypatch):
     train(base)
     monkeypatch.setattr("circuit_claims.extras.find_spec", lambda _: None)

@@ -64,11 +64,8 @@ def test_every_claim_of_the_post_holds_on_the_planted_circuit(verify, options):
         ("beats-random-swap", {"wasteful": True}, "London-India"),
         ("beats-shuffled-labels", {"inert": True}, "all"),
         ("outsiders-miss", {"outsider_writes_uk": True}, "Delhi-United Kingdom"),
-        ("beats-mean-difference", {"wasteful": True}, "London-India"),
         ("dose-response", {"spills": True}, "London-India"),
-        ("inject-alone", {"weak_injection": True}, "London-India"),
         ("negate-alone", {"fallback": "GBP"}, "Delhi-United Kingdom"),
-        ("leave-one-out", {"weak_injection": True}, "London-India"),
         ("every-donor", {"forgets": "Delhi"}, "London-India"),
         ("free-attention", {"inert": True}, "London-India"),
         ("held-out-selective", {"leaks": True}, "Coventry-India"),
@@ -88,6 +85,23 @@ def test_a_case_that_holds_is_refuted_on_a_broken_variant(
     done = verify(*options, "--strict", "-k", "not setup", marks="gpu")
     assert (done.verdicts()[claim], done.cases(claim)[case].holds) == ("refuted", False)
     assert done.code == 1
+
+
+@pytest.mark.parametrize(
+    ("claim", "flaw"),
+    [
+        ("beats-mean-difference", "wasteful"),
+        ("inject-alone", "weak_injection"),
+        ("leave-one-out", "weak_injection"),
+    ],
+)
+def test_a_control_that_only_describes_has_a_rate_that_can_fall(verify, healthy, tmp_path, claim, flaw):
+    met, tried = healthy("jumprelu").cases(claim)["London-India"].parts
+    options = planted.build(tmp_path, **{flaw: True})
+    (tmp_path / "study.toml").write_text(tomlkit.dumps(planted.STUDY | {"claims": ["baseline", claim]}))
+    done = verify(*options, "--strict", "-k", "not setup", marks="gpu")
+    assert done.cases(claim)["London-India"].parts[0] < met == tried
+    assert (done.verdicts()[claim], done.code) == ("not-judged", 0)
 
 
 def test_edits_that_do_nothing_pass_no_rule_that_an_edit_changes_something(verify, tmp_path):
@@ -213,7 +227,8 @@ def test_erasure_looks_at_what_the_top_tokens_spell():
 
 
 def test_nothing_passes_vacuously():
-    assert not every([], [], "all of nothing")
+    with pytest.raises(NotTested):
+        every([], [], "all of nothing")
     with pytest.raises(ClaimsError, match="nan"):
         exceeds(math.nan, 0, "a rule")
     with pytest.raises(TypeError):

@@ -15,11 +15,9 @@ from tests.kit import planted
 
 def test_the_controls_pass_a_real_circuit_and_replay_to_the_same_verdicts(verify, options):
     done = verify(*options, marks="gpu", figures=True)
-    # This MLP writes nothing but tickers, so no features can beat its mean difference.
-    assert {id for id, verdict in done.verdicts().items() if verdict != "holds"} <= {
-        "beats-mean-difference",
-        "snapshot",
-    }
+    others = {id: verdict for id, verdict in done.verdicts().items() if verdict != "holds"}
+    described = dict.fromkeys(["beats-mean-difference", "inject-alone", "leave-one-out"], "not-judged")
+    assert others == described | {"snapshot": "not-tested"}
     case = done.cases("beats-random-swap")["London-India"]
     assert (case.details["rank"], case.details["reached"], len(case.details["effects"])) == (1, 0, 200)
     assert done.cases("outsiders-miss")["London-India"].details["predictions"] == {"Russia": "RUB"}

@@ -76,10 +76,29 @@ def test_offline_a_shard_that_is_not_cached_is_named(sharded, monkeypatch):
         (500, "the hub failed .*HTTP 500"),
     ],
 )
-def test_a_refusal_keeps_its_cause(hub, sharded, file, fault, message):
+def test_a_refusal_keeps_its_cause(hub, sharded, file, fault, message, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a token")
     hub.faults[file] = fault
     with pytest.raises(ClaimsError, match=message):
         load()
+
+
+def test_with_no_token_none_is_blamed_and_a_subject_that_needs_no_licence_is_named(hub, sharded, monkeypatch):
+    monkeypatch.setattr("circuit_claims.models.hub.get_token", lambda: None)
+    hub.faults["*"] = "narrow token"
+    with pytest.raises(ClaimsError, match=r"no token is set.*--subject smollm2-360m"):
+        load()
+    set_offline(monkeypatch, True)
+    with pytest.raises(ClaimsError, match=r"is not cached.*gated too.*--subject smollm2-360m"):
+        load("google/gemma-2-2b")
+
+
+def test_a_branch_with_no_weights_is_named(hub, tmp_path):
+    folder = tiny.save_model(tmp_path / "empty", "llama")
+    (folder / "model.safetensors").unlink()
+    hub.serve("owner/steps", folder)
+    with pytest.raises(ClaimsError, match=r"^owner/steps@main holds no weights: name a revision that does$"):
+        load("owner/steps@main")
 
 
 @pytest.mark.parametrize(
