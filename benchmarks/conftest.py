@@ -40,7 +40,7 @@ def report(request, benchmark):
     def add(**figures):
         benchmark.extra_info.update(figures)
         ROWS.append(
-            f"{request.node.name}: " + ", ".join(f"{name} {value:.3g}" for name, value in figures.items())
+            f"{request.node.name}: " + ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
         )
 
     return add

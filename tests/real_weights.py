@@ -44,4 +44,4 @@ def test_other_heads_than_the_papers_refute_its_circuit(verify):
     circuit["S-inhibition"]["heads"] = [[7, 0], [7, 1], [8, 0], [8, 1]]
     Path("wrong.toml").write_text(tomlkit.dumps(study))
     verdicts = verify("--study=wrong.toml", "-k", "take_over or task_alone", marks="gpu").verdicts()
-    assert (verdicts["backup"], verdicts["faithfulness"]) == ("refuted", "refuted")
+    assert (verdicts["heads-take-over"], verdicts["circuit-does-most"]) == ("refuted", "refuted")

@@ -75,7 +75,7 @@ def test_the_first_run_exits_0_with_the_authors_verdicts_though_our_controls_fai
     swaps = done.cases("swap")
     missed = {id for id, case in swaps.items() if not case.holds}
     assert (len(swaps), missed) == (12, {"London-India", "Bangalore-United Kingdom"})
-    refuted = ["every-donor", "inject-alone", "dose-response", "leave-one-out"]
+    refuted = ["every-donor", "dose-response"]
     assert {id: verdicts[id] for id in refuted} == dict.fromkeys(refuted, "refuted")
     assert "discovery members" in done.cases("heads-swap")["London-India"].why  # it knows twelve cities only
 

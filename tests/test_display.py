@@ -49,9 +49,8 @@ def test_tokens_and_active_features_are_tables(lab):
     active = lab.active(MARKUP, top=1)
     [((layer, index), value, tokens)] = active
     assert lines(active)[2] == f"{layer}/{index} {value:.4g} {' '.join(map(repr, tokens))}"
-    assert lines(lab.active(MARKUP, position=0))[0].startswith(
-        "No feature is active in layer 1, at position 0"
-    )
+    with pytest.raises(circuit_claims.NotTested, match="zero at position 0"):
+        lab.active(MARKUP, position=0)
 
 
 def test_a_sweep_of_heads_is_a_map(lab):

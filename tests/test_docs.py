@@ -74,7 +74,7 @@ def test_a_finding_of_ones_own(options, run_pytest, cli):
     assert (done.code, done.record.status) == (0, "complete")
     assert done.verdicts() == dict.fromkeys(["rupees", "any-preposition", "as-printed"], "holds")
     assert list(done.cases("rupees")) == ["Pune", "Jaipur"]
-    assert "One claim in A. Author" in cli("cite", "out").text
+    assert "One claim selected from A. Author" in cli("cite", "out").text
     assert cli("report", "out", "--svg=figures").code == 0
     assert [path.name for path in Path("figures").iterdir()] == ["rupees-mine-heatmap-0.svg"]
     assert run_pytest("-m", "not beyond").verdicts() == {"rupees": "holds", "as-printed": "holds"}
@@ -91,6 +91,12 @@ def test_a_finding_of_ones_own(options, run_pytest, cli):
     assert "Every prediction." in Path("out/report.html").read_text()
 
 
+def test_the_example_of_estimates():
+    [example] = blocks("estimates.md", "python")
+    exec(example, found := {})
+    assert found["mean"](found["differences"]).size == 8
+
+
 def test_the_subject_examples_are_valid():
     Path("s.toml").write_text(blocks("checkpoints.md", "toml")[0] + blocks("verdicts.md", "toml")[0])
     assert load_subject("s.toml")[0].known("currency", "baseline", "Bangalore")
@@ -105,7 +111,7 @@ def test_the_readmes_claim(options, run_pytest, cli):
     [claim] = blocks("../README.md", "python")
     Path("test_mine.py").write_text(claim)
     done = run_pytest("test_mine.py", "--claims-subject=planted.toml")
-    assert (len(claim.splitlines()), done.code, done.verdicts()) == (10, 0, {"rupees-in-leeds": "holds"})
+    assert (len(claim.splitlines()), done.code, done.verdicts()) == (10, 0, {"rupees-in-coventry": "holds"})
     assert "set 1/2 1/3 at position -1 to -2 x clean" in Path("out/report.html").read_text()
     assert cli("cite", "out").text.startswith("The claim \"India's features")
 

@@ -164,7 +164,7 @@ def test_weights_that_do_not_fit(verify, options, monkeypatch):
     def load(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
-    monkeypatch.setattr("circuit_claims.models.weights.read", load)
+    monkeypatch.setattr("circuit_claims.models.weights.fill", load)
     assert_untested(verify(*options), "needs about")
 
 

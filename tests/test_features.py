@@ -98,7 +98,7 @@ def test_only_features_that_fire_are_listed(options):
     assert set(lab.supernode("India")) <= set(india)
     assert set(lab.supernode("United Kingdom")).isdisjoint(india)
     assert india[1, 0].activation == lab.run("in Delhi:", watch=["India"]).activations("India")[0]
-    assert lab.active("in Delhi:", position=0) == []
+    assert lab.active("in Delhi:", position=1) == []
     for asked, message in [({"position": slice(2)}, "give one token"), ({"layers": [0]}, "only layer 1")]:
         with pytest.raises(ClaimsError, match=message):
             lab.active("in Delhi:", **asked)

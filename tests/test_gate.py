@@ -24,11 +24,12 @@ def vary_currency(**changes):
     return "--study=mine.toml", "--subject=gemma-2-2b-published"
 
 
-def test_a_refuted_control_informs_and_fails_only_under_strict(verify, options):
-    done = verify(*options, "-k", "mean_difference or baseline", marks="gpu")
-    assert (done.code, done.verdicts()["beats-mean-difference"]) == (0, "refuted")
+def test_a_refuted_control_informs_and_fails_only_under_strict(verify, tmp_path):
+    options = planted.build(tmp_path, lahore_is_indian=True)
+    done = verify(*options, "-k", "neighbours or baseline", marks="gpu")
+    assert (done.code, done.verdicts()["neighbours"]) == (0, "refuted")
     assert "that only --strict would fail on" in done.text
-    assert verify(*options, "-k", "mean_difference", "--strict", marks="gpu").code == 1
+    assert verify(*options, "-k", "neighbours", "--strict", marks="gpu").code == 1
 
 
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]])

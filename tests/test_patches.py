@@ -199,7 +199,7 @@ def test_every_kind_of_edit_and_a_sweep_are_recorded_and_replay(folder, run_pyte
     Path("test_mine.py").write_text(CLAIM)
     done = run_pytest()
     cases = {id: (case.holds, case.marks) for id, case in done.cases("swept").items()}
-    assert cases == {"zero": (True, []), "both": (True, ["no-edit"]), "one": (None, ["no-edit"])}
+    assert cases == {"zero": (True, []), "both": (True, []), "one": (None, ["no-edit"])}
     Path("out").rename("first")
     Path("tiny.toml").write_text('model = "./gone"')
     [replayed] = run_pytest("--claims-subject=first").record.runs

@@ -80,7 +80,9 @@ def test_a_lean_request_and_a_full_one_read_the_same(vocabulary, data, seed, one
     full = read(vocabulary, model, among, one_token, answers=among, top=5)
     lean = read(vocabulary, model, among, one_token, answers=some, top=top)
     assert (lean["prediction"], lean["lead"]) == (full["prediction"], full["lead"])
-    assert lean["answers"] == {answer: full["answers"][answer] for answer in some}
+    # Beside " INR", "INR" means only itself.
+    alike = [answer for answer in some if (f" {answer}" in some) == (f" {answer}" in among)]
+    assert [lean["answers"][answer] for answer in alike] == [full["answers"][answer] for answer in alike]
     if full["top_tokens"][0].spells in some:
         assert lean["top_tokens"][0].spells == full["top_tokens"][0].spells
 
@@ -177,7 +179,7 @@ def test_the_next_question_is_awaited_beyond_the_length_limit(vocabulary):
 def test_an_answer_with_a_space_means_that_spelling(vocabulary, one_token, said, answers, spells):
     result = read(vocabulary, saying(vocabulary, said), one_token=one_token, answers=answers)
     assert (result["prediction"], result["top_tokens"][0].spells) == ("INR", spells)
-    assert {a: round(p) for a, p in result["answers"].items()} == {a: a in ("INR", said) for a in answers}
+    assert {a: round(p) for a, p in result["answers"].items()} == {a: a == spells for a in answers}
 
 
 @pytest.mark.parametrize(("piece", "text"), [("INR", "INR"), ("\u2581INR", " INR")])
@@ -186,7 +188,7 @@ def test_a_tokenizer_that_puts_a_space_before_everything(piece, text, prompt):
     vocabulary = vocabulary_of(saved.llama_2_tokenizer())
     result = read(vocabulary, saying(vocabulary, piece), prompt=prompt, answers=["INR", " INR"])
     assert (result["top_tokens"][0].text, result["top_tokens"][0].spells) == (text, text)
-    assert result["answers"]["INR"] == pytest.approx(1)
+    assert round(result["answers"]["INR"]) == (text == "INR")
     assert round(result["answers"][" INR"]) == (text == " INR")
 
 

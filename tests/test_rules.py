@@ -51,17 +51,17 @@ def test_a_model_that_cannot_do_the_task_refutes_no_swap_and_gives_nothing_to_di
     assert not Path("found.toml").exists()
 
 
-def test_members_that_already_give_the_target_are_counted_as_not_tested_everywhere(verify, cli, tmp_path):
+def test_members_that_already_give_the_target_are_counted_as_not_tested_everywhere(verify, tmp_path):
     options = planted.build(tmp_path, fallback="GBP", forgets="Delhi")
     done = verify(*options, "-k", "templates", marks="gpu")
     assert done.cases("other-templates")["other"].untested == ["Delhi-United Kingdom"]
     assert "holds (1 part not tested)" in done.text
-    assert "added controls holds (with untested cases)" in cli("cite", "out").text
     assert "1 part not tested" in (done.folder / "report.html").read_text()
 
 
-def test_silence_at_the_first_position_shows_nothing(options):
+@pytest.mark.parametrize("position", [0, -6, slice(1), [0], slice(-6, -5)], ids=str)
+def test_silence_at_the_first_position_shows_nothing_however_it_is_named(options, position):
     lab = circuit_claims.load("planted.toml")
-    watch = circuit_claims.Watch(name="first", features=lab.supernode("India"), position=0)
-    with pytest.raises(circuit_claims.NotTested, match="reads as zero"):
+    watch = circuit_claims.Watch(name="first", features=lab.supernode("India"), position=position)
+    with pytest.raises(circuit_claims.NotTested, match="read as zero"):
         lab.run("in Delhi:", watch=[watch]).silent("first")

@@ -76,13 +76,13 @@ def test_a_scaling_factor_of_one_changes_nothing(models):
     saes.assert_gives(saes.engine(models["gpt2"], folder), EXPECTED["version-1"])
 
 
-def test_position_0_reads_as_zero(models):
+def test_position_0_has_its_true_values(models):
     features = [(2, index) for index in range(saes.FEATURES)]
     watch = [Watch(name=str(position), features=features, position=position) for position in (0, 1)]
     [measured] = saes.engine(models["gpt2"], saes.SAELENS / "standard").measure(
         [Request(prompt="ab", watch=watch)]
     )
-    assert not any(measured.activations["0"])
+    assert any(measured.activations["0"])
     assert any(measured.activations["1"])
 
 

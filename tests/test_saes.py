@@ -110,7 +110,7 @@ def test_an_sae_is_searched_and_verified_with_the_controls(cli, verify, planted_
         "holds",
         "not-tested",
     )
-    assert verdicts["beats-mean-difference"] in ("holds", "refuted")
+    assert verdicts["beats-mean-difference"] == "not-judged"
     assert "error" not in verdicts.values()
     hashes = {path.name: sha256(path) for path in Path("sae").iterdir()}
     assert done.record.runs[0].provenance.transcoders["sha256"] == hashes

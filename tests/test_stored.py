@@ -36,6 +36,18 @@ def verdicts(record):
     return [{claim.id: claim.verdict for claim in run.claims} for run in record.runs]
 
 
+def as_judged_today(record):
+    """Three controls that were judged then now only describe."""
+    described = {"beats-mean-difference", "inject-alone", "leave-one-out"}
+    return [
+        {
+            id: "not-judged" if id in described and verdict != "not-tested" else verdict
+            for id, verdict in run.items()
+        }
+        for run in verdicts(record)
+    ]
+
+
 def test_the_committed_record_keeps_its_digest_and_verdicts_and_replays(verify, cli):
     path = unpacked("record")
     stored, record = json.loads(path.read_bytes()), read_record(path)
@@ -45,15 +57,11 @@ def test_the_committed_record_keeps_its_digest_and_verdicts_and_replays(verify, 
         len(run["measurements"]) for run in stored["runs"]
     ]
     replayed = verify("--subject", path, "--strict", marks="gpu")
-    assert (replayed.code, replayed.record.status, verdicts(replayed.record)) == (
-        0,
-        "complete",
-        verdicts(record),
-    )
+    assert (replayed.code, replayed.record.status) == (0, "complete")
+    assert verdicts(replayed.record) == as_judged_today(record)
     citation = cli("cite", path).text
     assert CITED in citation
     assert "2 misses and 1 pass within rounding" in citation
-    assert "1 of 18 added controls holds and 17 were not tested" in citation
 
 
 def test_a_format_1_digest_outlasts_spacing_and_the_order_of_fields():
@@ -66,7 +74,7 @@ def test_a_format_1_digest_outlasts_spacing_and_the_order_of_fields():
 
 def test_a_small_record_and_its_study_subject_transcoders_and_snapshots(verify, options):
     stored, replayed = read_record(FORMAT_1), verify("--subject", FORMAT_1, marks="gpu")
-    assert (replayed.code, verdicts(replayed.record)) == (0, verdicts(stored))
+    assert (replayed.code, verdicts(replayed.record)) == (0, as_judged_today(stored))
     shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
     assert verify(*options, "-k", "snapshot", out="live").verdicts()["snapshot"] == "holds"
 

@@ -17,7 +17,7 @@ from circuit_claims.engine.fast import FastEngine
 from circuit_claims.extras import installed
 from circuit_claims.files import SUITE, sha256
 from circuit_claims.spec.finding import load_study
-from circuit_claims.spec.subject import Subject, load_subject
+from circuit_claims.spec.subject import Subject
 from circuit_claims.tools.training.settings import Settings
 from tests.kit import tiny
 
@@ -158,7 +158,7 @@ def test_the_corpus_leaves_out_the_template_and_the_posts_cities_and_lists_its_o
         == (SUITE / "fixtures/smollm2-360m-transcoders/corpus-members.txt").read_text().splitlines()
     )
     in_corpus = {city for city in load_study("world").members if f"| {city} |" in f"| {phrases} |"}
-    assert set() < in_corpus <= set(load_subject("smollm2-360m")[0].for_study("world").seen)
+    assert set() < in_corpus <= set(generated.members)
 
 
 def test_the_world_study_follows_its_rules():

@@ -45,7 +45,7 @@ def test_the_exit_code_follows_its_table(found):
     cases = [(claim.origin, case) for claim in found for case in claim.cases]
     if any(origin != "control" and case.holds is False and not case.known for origin, case in cases):
         assert code == 1
-    if all(case.holds is None for _, case in cases):
+    if all(case.verdict == "not-tested" for _, case in cases):
         assert code != 0
     if all(origin == "control" or (case.holds and not case.known) for origin, case in cases):
         assert code != 1

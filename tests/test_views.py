@@ -63,12 +63,15 @@ def test_a_refutation_in_a_narrowed_run_says_how_much_did_not_run(verify, cli):
     assert "swap: 0 of 1 hold, 1 miss within rounding, 11 not run" in cli("cite", "out").text
 
 
-def test_controls_are_summed_up_unless_verbose():
+def test_each_control_has_its_rate_under_a_question_and_its_row_only_if_verbose():
     record = read_record(RECORD)
-    held = [c.id for c in record.runs[-1].claims if c.origin == "control" and c.verdict == "holds"]
-    brief, full = ("\n".join(Summary(record, verbose=verbose).lines()) for verbose in (False, True))
-    assert f"controls, {len(held)} hold" in brief
-    assert ([id for id in held if id in brief], [id for id in held if id not in full]) == ([], [])
+    added = [claim for claim in record.runs[-1].claims if claim.origin == "control"]
+    brief, full = (
+        " ".join(" ".join(Summary(record, verbose=each).lines()).split()) for each in (False, True)
+    )
+    assert len({claim.question for claim in added}) == 5
+    assert all(claim.question in brief and f" {claim.id} " in brief for claim in added)
+    assert ("Our controls" in brief, "Our controls" in full) == (False, True)
 
 
 def test_the_exit_line_is_left_out_when_another_test_decides_the_code(options, run_pytest):
@@ -99,8 +102,10 @@ def test_a_citation_has_at_most_80_words_and_hides_no_qualifier(found, data, not
     for claim in run.claims:
         if claim.origin == "setup":
             assert claim.verdict != "refuted" or "FAILED" in text
-        elif claim.verdict == "refuted":
-            assert "refuted" in text
+        elif claim.origin == "control":
+            assert "controls hold" not in text
+        elif claim.verdict in ("refuted", "inconclusive"):
+            assert claim.verdict in text
         elif claim.verdict == "holds":
             said = {"close": "rounding", "no-edit": "changed nothing"}
             needed = {said.get(mark, mark) for case in claim.cases if case.holds for mark in case.marks}

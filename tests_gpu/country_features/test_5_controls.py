@@ -66,7 +66,7 @@ def test_injection_alone_swaps(lab, member, baseline, other, check):
     check(becomes(baseline, ablations.inject_alone(lab, member, other), other.answer).as_a_rate())
 
 
-@pytest.mark.claim("negate-alone", question=reviewer.CHANCE)
+@pytest.mark.claim("negate-alone", question=reviewer.PATH)
 def test_negation_alone_does_not_swap(lab, baseline, negated, other, check):
     """Negation alone does not give the other group's answer, so the injection is needed."""
     require_potent(lab, baseline.own.name)

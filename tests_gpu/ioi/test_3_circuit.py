@@ -10,6 +10,7 @@ from .experiments import EVERY_HEAD, heads
 from .rules import all_positive, share_replicates
 
 pytestmark = pytest.mark.claim(finding="ioi", subject="gpt2", origin="source", features=False)
+MECHANISM = "Does the mechanism hold, whatever its size?"
 
 
 def drop_without_name_movers(lab, study):
@@ -31,7 +32,7 @@ def kept_by_the_circuit(lab, study):
     return ratio(alone, experiments.clean(lab, "knockouts"))
 
 
-@pytest.mark.claim("heads-take-over")
+@pytest.mark.claim("heads-take-over", origin="control", question=MECHANISM)
 def test_other_heads_take_over(lab, study, check):
     """With the name movers knocked out, other heads make up for more than half of what they wrote."""
     drop, direct = drop_without_name_movers(lab, study)
@@ -45,7 +46,7 @@ def test_the_size_of_the_drop(lab, study, check):
     check(share_replicates(study, drop, study.settings["published"]["drop_with_name_movers_knocked_out"]))
 
 
-@pytest.mark.claim("circuit-does-most")
+@pytest.mark.claim("circuit-does-most", origin="control", question=MECHANISM)
 def test_the_circuit_does_the_task_alone(lab, study, check):
     """With every other head knocked out, the 26 heads keep more than half of the logit difference."""
     check(exceeds(kept_by_the_circuit(lab, study), 0.5, "it keeps more than half"))

@@ -13,7 +13,7 @@ from circuit_claims.spec.stored import plain
 _FIGURE = re.compile(r"(?P<number>[-+]?(\d+|\d*\.\d+)([eE][-+]?\d{1,2})?) ?(?P<percent>%?)")
 _DASHES = dict.fromkeys(map(ord, "\u2212\u2010\u2011\u2012\u2013\u2014"), "-")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*(?![\d,])")
-_ROUNDING = 1e-12
+_ROUNDING = 1e-14
 """As a share of the numbers' size: floating point's own, by which a value at the very edge may fall outside."""
 _Z = 1.96
 

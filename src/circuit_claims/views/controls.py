@@ -4,6 +4,7 @@ from circuit_claims.record.schema import Case, Claim, Run
 from circuit_claims.views import words
 
 _UNASKED = "Other controls:"
+_MOST_NAMED = 4
 
 
 def lines(run: Run) -> list[str]:
@@ -18,7 +19,8 @@ def lines(run: Run) -> list[str]:
     answers = [f"{question} {'; '.join(found)}." for question, found in by_question.items()]
     untested = [claim.id for claim in controls if not _found(claim)]
     if untested:
-        answers.append(f"Controls not tested: {words.some(untested) if answers else 'all'}.")
+        named = ", ".join(untested) if len(untested) <= _MOST_NAMED else f"{len(untested)} of them"
+        answers.append(f"Controls not tested: {named}.")
     return answers
 
 

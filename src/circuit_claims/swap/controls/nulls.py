@@ -34,7 +34,7 @@ def _matcher(lab: Lab, engine: "FastEngine") -> "Matcher":
 
 
 def outranks_random(lab: Lab, baseline: Trial, real: Trial) -> Outcome:
-    """The supernode's rank among random draws. It was chosen for its effect, so this is no p-value."""
+    """The supernode's rank among random draws. It was chosen for being strong, so this is no p-value."""
     results = lab.generated("random features", lambda engine: _matcher(lab, engine).random_requests(DRAWS))
     found = (results.get(real.member, real.condition.random_label(i)) for i in range(DRAWS))
     draws = [draw for draw in found if draw]
