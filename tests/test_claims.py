@@ -62,7 +62,6 @@ def test_every_claim_of_the_post_holds_on_the_planted_circuit(verify, options):
         ("negation-beats-zeroing", {"negation_overshoots": True}, "Delhi-United Kingdom"),
         ("beats-random-negation", {"wasteful": True}, "Delhi"),
         ("beats-random-swap", {"wasteful": True}, "London-India"),
-        ("beats-shuffled-labels", {"inert": True}, "all"),
         ("outsiders-miss", {"outsider_writes_uk": True}, "Delhi-United Kingdom"),
         ("dose-response", {"spills": True}, "London-India"),
         ("negate-alone", {"fallback": "GBP"}, "Delhi-United Kingdom"),
@@ -87,6 +86,22 @@ def test_a_case_that_holds_is_refuted_on_a_broken_variant(
     assert done.code == 1
 
 
+@pytest.mark.parametrize("kind", ["jumprelu", "topk", "neurons"])
+@pytest.mark.parametrize(
+    ("tested", "flaws", "verdict"),
+    [(3, {}, "holds"), (2, {}, "inconclusive"), (3, {"inert": True}, "refuted")],
+)
+def test_beating_shuffled_labels_takes_enough_swaps(verify, tmp_path, kind, tested, flaws, verdict):
+    options = planted.build(tmp_path, kind=kind, **flaws)
+    groups = {
+        name: {"answer": planted.TICKERS[name], "members": cities[:tested], "discovery": cities[3:]}
+        for name, cities in list(planted.CITIES.items())[:2]
+    }
+    study = {"template": "in {}:", "groups": groups, "claims": ["beats-shuffled-labels"]}
+    (tmp_path / "study.toml").write_text(tomlkit.dumps(study))
+    assert verify(*options, "-k", "not setup", marks="gpu").verdicts()["beats-shuffled-labels"] == verdict
+
+
 @pytest.mark.parametrize(
     ("claim", "flaw"),
     [
@@ -107,16 +122,7 @@ def test_a_control_that_only_describes_has_a_rate_that_can_fall(verify, healthy,
 def test_edits_that_do_nothing_pass_no_rule_that_an_edit_changes_something(verify, tmp_path):
     done = verify(*planted.build(tmp_path, inert=True), marks="gpu")
     held = {claim.id for claim in done.record.runs[0].claims if any(case.holds for case in claim.cases)}
-    about_activations = {
-        "baseline",
-        "fires",
-        "selective",
-        "held-out-selective",
-        "drawn-prompts",
-        "neighbours",
-    }
-    about_heads = {"handover", "heads-swap", "heads-beat-random", "features-follow-heads"}
-    assert held <= about_activations | about_heads | {"engine-parity"}
+    assert held <= planted.NEEDING_NO_FEATURE_EDIT
 
 
 def test_a_wrong_baseline_leaves_nothing_to_break_spare_or_erase(verify, tmp_path):

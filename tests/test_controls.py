@@ -17,7 +17,10 @@ def test_the_controls_pass_a_real_circuit_and_replay_to_the_same_verdicts(verify
     done = verify(*options, marks="gpu", figures=True)
     others = {id: verdict for id, verdict in done.verdicts().items() if verdict != "holds"}
     described = dict.fromkeys(["beats-mean-difference", "inject-alone", "leave-one-out"], "not-judged")
-    assert others == described | {"snapshot": "not-tested"}
+    assert others == described | {
+        "beats-shuffled-labels": "inconclusive",
+        "snapshot": "not-tested",
+    }  # four swaps are few
     case = done.cases("beats-random-swap")["London-India"]
     assert (case.details["rank"], case.details["reached"], len(case.details["effects"])) == (1, 0, 200)
     assert done.cases("outsiders-miss")["London-India"].details["predictions"] == {"Russia": "RUB"}

@@ -96,6 +96,7 @@ def test_a_mean_within_its_own_noise_is_inconclusive(centre, verdict):
 
 def test_two_more_successes_than_the_rival_are_no_proof():
     assert exceeds(mean([1, 1] + [0] * 22), 0, "24 swaps beat 22").undecided
+    assert all(exceeds(mean(few), 0, "they all agree").undecided for few in ([2.5], [1] * 4, [0.5] * 2))
     assert 0 < mean([1] * 9 + [0] * 3).low < mean([1] * 9 + [0] * 3).high <= 1
 
 
@@ -119,7 +120,6 @@ def test_any_kind_of_list_will_do():
     ("call", "error", "cause"),
     [
         (lambda: mean([]), NotTested, "nothing to take"),
-        (lambda: mean([2.5]), NotTested, "one item"),
         (lambda: mean([2, 3], by=["a", "a"]), NotTested, "one cluster"),
         (lambda: ratio([1, 2, 3], [-1, 0, 2]), NotTested, "may be zero"),
         (lambda: mean([1, math.nan]), ClaimsError, "item 1 is not"),

@@ -8,6 +8,7 @@ import pytest
 
 from circuit_claims.files import sha256
 from circuit_claims.spec.stored import serialise
+from tests.kit import planted
 
 AS_0_3_WROTE_IT = '[edit]\nat = "last"\n[search]\nright = 4\nmembers = 4\nworked = 4\nswaps = 4\n'
 CLAIMS = """
@@ -55,16 +56,7 @@ def says_why(text):
 def test_only_claims_that_edit_no_supernode_hold_and_every_view_says_why(verify, cli, fitted):
     done = verify(*fitted, "--reference", marks="gpu", figures=True)
     held = {claim.id for claim in done.record.runs[0].claims if any(case.holds for case in claim.cases)}
-    about_activations = {
-        "baseline",
-        "fires",
-        "selective",
-        "held-out-selective",
-        "drawn-prompts",
-        "neighbours",
-    }
-    about_heads = {"handover", "heads-swap", "heads-beat-random", "features-follow-heads"}
-    assert held == about_activations | about_heads | {"engine-parity"}
+    assert held == planted.NEEDING_NO_FEATURE_EDIT
     assert (done.code, done.record.status) == (1, "complete")
     views = (
         done.text,

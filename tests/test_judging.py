@@ -149,7 +149,7 @@ def test_controls_answer_questions_with_their_rates_and_are_not_tallied(verify, 
     for text in (terminal, report):
         assert text.count("?") >= 4
         assert "Is it more than chance? beats-random-negation 3 of 3 (1 case not tested);" in text
-        assert "every-donor 4 of 6" in text
+        assert "every-donor 6 of 8" in text
         assert "inject-alone 4 of 4 (not judged" in text
     assert not any("controls hold" in text or "controls are" in text for text in (terminal, citation, report))
     assert "selected from" not in citation  # the planted study names no source

@@ -26,17 +26,14 @@ _LEAST_ERROR = 0.1
 def mean(values: Iterable[float], by: Labels | None = None) -> Estimate:
     """`by` has a label for each value. Values of one label, such as a template, are resampled together."""
     numbers = _numbers("mean", values := _listed(values))
-    # Flags that all agree have no spread, and are still uncertain.
-    if all(isinstance(each, bool) for each in values) or (numbers[0] in (0, 1) and not np.ptp(numbers)):
+    if all(isinstance(each, bool) for each in values):
         return share(numbers, by)
-    if np.isin(
-        numbers, (-1, 0, 1)
-    ).all():  # differences of flags, with too many ties for a studentized bootstrap
+    # Differences of flags have too many ties for a studentized bootstrap, and are uncertain even if all agree.
+    if np.isin(numbers / (step := float(np.abs(numbers).max()) or 1.0), (-1, 0, 1)).all():
         clusters = _clusters("mean", range(len(numbers)) if by is None else by, len(numbers))
-        low, high = (2 * end - 1 for end in _clustered_bounds((numbers + 1) / 2, [clusters]))
-        return Estimate(
-            float(numbers.mean()), low, high, len(numbers), _bounded([clusters]), float(numbers.std())
-        )
+        low, high = (step * (2 * end - 1) for end in _clustered_bounds((numbers / step + 1) / 2, [clusters]))
+        value = float(np.clip(numbers.mean(), low, high))  # which rounding may put just outside
+        return Estimate(value, low, high, len(numbers), _bounded([clusters]), float(numbers.std()))
     return _ratio_of_sums("mean", numbers, np.ones_like(numbers), by)
 
 

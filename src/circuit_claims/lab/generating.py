@@ -6,6 +6,7 @@ from circuit_claims.errors import ClaimsError
 from circuit_claims.files import sha256
 from circuit_claims.lab.source import Source
 from circuit_claims.spec.request import Request
+from circuit_claims.spec.stored import plain
 
 if TYPE_CHECKING:
     from circuit_claims.engine.generation import Generated
@@ -14,7 +15,7 @@ MOST_TOKENS = 1000
 
 
 def generate(source: Source, request: Request, tokens: int) -> str:
-    if not isinstance(tokens, int) or not 1 <= tokens <= MOST_TOKENS:
+    if not isinstance(tokens := plain(tokens), int) or not 1 <= tokens <= MOST_TOKENS:
         raise ClaimsError(
             f"generate: tokens: give a whole number from 1 to {MOST_TOKENS:,}, and not {tokens!r}"
         )

@@ -36,7 +36,7 @@ def _found(claim: Claim) -> str | None:
     if any("untrusted" in case.marks for case in claim.cases):
         return "is refuted, and in doubt where it is not"
     met, tried = words.rate(claim)
-    if not tried or (len(claim.cases) == 1 and not claim.cases[0].parts):
+    if not tried or (words.finding(claim) and not claim.cases[0].parts):
         return f"({words.said(claim.verdict)})"
     remarks = ["not judged"] * (claim.verdict == "not-judged")
     if untested := len(claim.cases) - len(measured):
