@@ -45,5 +45,7 @@ def _found(claim: Claim) -> str | None:
 
 
 def _estimate(case: Case, named: bool) -> str:
-    figure = (case.observed or "").replace("; ", ", ")
-    return f"[{case.id}] " * named + f"{words.outcome(case)}: {figure}"
+    """Without its rule, which the table and the report's detail give."""
+    figure, *remarks = (case.observed or "").split("; ")
+    found = ", ".join([figure.partition(", which must be")[0], *remarks])
+    return f"[{case.id}] " * named + f"{words.outcome(case)}: {found}"

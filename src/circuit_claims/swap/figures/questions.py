@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from circuit_claims.record.schema import Run
-from circuit_claims.swap.controls.questions import CLAIMS
+from circuit_claims.swap.controls.questions import CLAIMS, OWN_QUESTION
 from circuit_claims.swap.figures.controls import details_of
 from circuit_claims.swap.study import SwapStudy
 from circuit_claims.views import drawing as d
@@ -14,13 +14,15 @@ _MOST_COUNTS = 12
 """Groups whose cells have room for a count."""
 
 
-def _rows(run: Run, claims: tuple[str, ...]) -> dict[str, dict[str, list[int]]]:
+def _rows(run: Run, claims: tuple[str, ...], order: list[str]) -> dict[str, dict[str, list[int]]]:
     cases = (details for claim in claims for details in details_of(run, claim).values())
-    return {name: row for details in cases for name, row in details["worked_and_tried"].items()}
+    rows = {name: row for details in cases for name, row in details["worked_and_tried"].items()}
+    return {name: rows[name] for name in order if name in rows}
 
 
 def figures(run: Run, study: SwapStudy) -> Iterator[Drawing]:
-    moving, staying = _rows(run, _MOVING), _rows(run, _STAYING)
+    moving = _rows(run, _MOVING, [OWN_QUESTION, *study.attributes])
+    staying = _rows(run, _STAYING, list(study.unchanged))
     if not (rows := [*moving.values(), *staying.values()]):
         return
     names = [f"moves: {d.label(name, 24)}" for name in moving] + [
