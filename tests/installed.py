@@ -128,5 +128,6 @@ def test_the_machinerys_tests_pass(install):
         install.output(
             "pip", "install", f"torch=={PINNED['torch']}", "ipython", "jsonschema", "pandas", "peft", "psutil"
         )
+        install.output("pip", "install", "--no-deps", "--editable", ROOT)  # some tests read the docs
         tests = ["tests", "-n", "2"]
     print(install.output("pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=ROOT))

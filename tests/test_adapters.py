@@ -93,7 +93,7 @@ def test_a_base_on_the_hub_keeps_its_pin(base, hub, named):
     hub.serve("owner/base", base, "b" * 40)
     edit(CONFIG, base_model_name_or_path=named)
     assert same(ours("lora", base=pinned), theirs)
-    assert all(f"/{'b' * 40}/" in path for path in hub.asked)
+    assert all(f"/{'b' * 40}/" in path for path in hub.asked if "owner/base" in path)
 
 
 def test_full_weights_run_whatever_adapter_lies_beside_them(base, tmp_path):

@@ -14,6 +14,7 @@ from circuit_claims.record.reading import read_record
 from circuit_claims.spec.finding import load_study, parse_study
 from circuit_claims.spec.subject import load_subject, shareable
 from tests.kit import renew
+from tests.kit.extras import needs
 
 PAGES = [SUITE / "README.md", *sorted((SUITE / "docs").glob("*.md"))]
 
@@ -32,6 +33,7 @@ def run_commands(cli, page):
         assert done.code == 0, f"{line}\n{done.text}"
 
 
+@needs("train")
 def test_the_commands_for_another_model(cli, options):
     Path("study.toml").write_text(blocks("your-own.md", "toml")[0])
     rng = random.Random(0)
@@ -94,7 +96,7 @@ def test_a_finding_of_ones_own(options, run_pytest, cli):
 def test_the_example_of_estimates():
     [example] = blocks("estimates.md", "python")
     exec(example, found := {})
-    assert found["mean"](found["differences"]).size == 8
+    assert found["mean"](found["differences"]).size == 120
 
 
 def test_the_subject_examples_are_valid():

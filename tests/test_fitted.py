@@ -9,10 +9,12 @@ import pytest
 from circuit_claims.files import sha256
 from circuit_claims.spec.stored import serialise
 from tests.kit import planted
+from tests.kit.extras import needs
 
 AS_0_3_WROTE_IT = '[edit]\nat = "last"\n[search]\nright = 4\nmembers = 4\nworked = 4\nswaps = 4\n'
 CLAIMS = """
 import pytest
+from tests.kit.extras import needs
 from circuit_claims import Edit, exceeds
 
 def negated(lab):
@@ -53,6 +55,7 @@ def says_why(text):
     return "the features were fitted" in text and "discover" in text
 
 
+@needs("circuit-tracer")
 def test_only_claims_that_edit_no_supernode_hold_and_every_view_says_why(verify, cli, fitted):
     done = verify(*fitted, "--reference", marks="gpu", figures=True)
     held = {claim.id for claim in done.record.runs[0].claims if any(case.holds for case in claim.cases)}

@@ -11,6 +11,7 @@ from circuit_claims.lab.published import Published
 from circuit_claims.swap import agreement
 from circuit_claims.swap.trial import trial
 from tests.kit import gemma
+from tests.kit.extras import needs
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +29,7 @@ def served(hub, files):
     return hub
 
 
+@needs("circuit-tracer")
 def test_the_whole_suite_runs_on_four_layers_and_random_weights_do_not_pass(verify, served):
     done = verify("--subject", "gemma-2-2b", "--reference", marks="gpu")
     layers = sorted(file for file in served.downloads if "layer_" in file)

@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 import tomlkit
 
+from circuit_claims.extras import installed
 from circuit_claims.files import SUITE, sha256
 from circuit_claims.lab.drift import TOLERANCES, differences
 from circuit_claims.record.reading import read_record
@@ -44,7 +45,8 @@ def test_provenance_names_what_ran_and_nothing_private(verify, options, tmp_path
         SUITE / "tests_gpu/country_features/test_3_swap.py"
     )
     assert (p.engine, p.dtype, p.prompt_tokens["in London:"][0]) == ("fast", "float32", 2)
-    assert {"torch", "transformers", "circuit-tracer", "circuit-claims"} <= set(p.versions)
+    assert {"torch", "transformers", "circuit-claims"} <= set(p.versions)
+    assert "circuit-tracer" in p.versions or not installed("circuit-tracer")
     assert p.command == "circuit-claims verify --study=study.toml --subject=planted.toml -m 'not beyond'"
     assert not [
         private

@@ -7,9 +7,11 @@ import pytest
 import circuit_claims
 from circuit_claims.engine.fast import FastEngine
 from tests.kit import planted, tiny
+from tests.kit.extras import needs
 
 
 @pytest.mark.parametrize(("flaws", "verdict"), [({}, "holds"), ({"inert": True}, "refuted")])
+@needs("circuit-tracer")
 def test_the_end_to_end_path(verify, tmp_path, flaws, verdict):
     done = verify(
         *planted.build(tmp_path, **flaws), "--reference", "-k", "path or parity", marks="gpu", figures=True
@@ -18,12 +20,14 @@ def test_the_end_to_end_path(verify, tmp_path, flaws, verdict):
     assert done.record.runs[0].derived["path"]["read_at"]["-1"] == pytest.approx(1, abs=0.01)
 
 
+@needs("circuit-tracer")
 def test_the_same_claims_run_through_circuit_tracer(verify, options):
     fast, reference = verify(*options), verify(*options, "--engine", "circuit-tracer", out="reference")
     assert reference.verdicts() == fast.verdicts() | {"engine-parity": "holds"}
     assert reference.record.runs[0].provenance.engine == "circuit-tracer"
 
 
+@needs("circuit-tracer")
 def test_parity_on_a_subject_can_fail(verify, options, monkeypatch):
     from circuit_claims.engine.network import Network
 
