@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         "--features",
         type=_positive,
         metavar="N",
-        help=f"at most, a group (default: it chooses among {NEURONS} neurons, or {TRAINED_FEATURES} of a dictionary's)",
+        help=f"at most, a group (default: it chooses up to {max(NEURONS)} neurons, or {max(TRAINED_FEATURES)} of a dictionary's)",
     )
     discover.add_argument(
         "--contrasts", action="store_true", help="prefer features that are off on the study's contrasts"
