@@ -34,9 +34,10 @@ def kept_by_the_circuit(lab, study):
 
 @pytest.mark.claim("heads-take-over", origin="control", question=MECHANISM)
 def test_other_heads_take_over(lab, study, check):
-    """With the name movers knocked out, other heads make up for more than half of what they wrote."""
+    """With the name movers knocked out, other heads make up for over three quarters of what they wrote."""
     drop, direct = drop_without_name_movers(lab, study)
-    check(exceeds(direct / 2, drop, "the drop is under half of the name movers' direct effect"))
+    # Half would be too little to ask: about that much is made up even with the backup heads knocked out too.
+    check(exceeds(direct / 4, drop, "the drop is under a quarter of the name movers' direct effect"))
 
 
 @pytest.mark.claim("backup")
