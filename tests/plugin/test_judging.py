@@ -13,6 +13,7 @@ import tomlkit
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from circuit_claims import exceeds
 from circuit_claims.files import sha256
 from circuit_claims.record.reading import read_record
 from tests.kit import planted
@@ -270,3 +271,23 @@ def test_a_stored_pass_by_rounding_replays_as_inconclusive(options, run_pytest, 
     [replayed] = done.record.runs[0].claims
     assert (replayed.was, replayed.verdict) == ("holds", "inconclusive")
     assert "rounding alone could give a lead of" in " ".join(done.text.split())
+
+
+LEADS = {
+    "slight": 'exceeds(-2.0, -2.07, "it leads")',
+    "large-numbers": 'exceeds(100.0, 98.0, "it leads")',
+    "among-others": 'every([exceeds(9.0, 1, ""), exceeds(0.3, 0, "")], ["a", "b"], "both lead")',
+    "slight-share": 'exceeds(0.51, 0.5, "it is most", relative=True)',
+    "clear": 'exceeds(-2.0, -3.0, "it leads")',
+    "share": 'exceeds(0.8, 0.5, "it is most", relative=True)',
+    "count": 'exceeds(np.int64(21), 20, "there are more")',
+    "estimate": 'exceeds(mean(np.linspace(0.05, 0.15, 50)), 0, "it leads")',
+}
+
+
+@pytest.mark.parametrize(("dtype", "undecided"), [("bfloat16", 4), ("float16", 4), ("float32", 0)])
+def test_in_half_precision_a_lead_must_be_beyond_its_rounding(options, run_pytest, dtype, undecided):
+    write(*(claim(name, lead) for name, lead in LEADS.items()), claim("behind", 'exceeds(1.0, 1.1, "no")'))
+    expected = dict.fromkeys(LEADS, "holds") | dict.fromkeys([*LEADS][:undecided], "inconclusive")
+    assert run_pytest("--claims-dtype", dtype).verdicts() == expected | {"behind": "refuted"}
+    assert exceeds(0.3, 0, "the run leaves nothing behind").holds

@@ -62,7 +62,7 @@ def test_connected_edges_that_help(lab, study, check):
     circuit = attribution(lab, rows, 5).top(study.settings["edges"], signed=True, connected=True)
     found = kept(lab, circuit, rows).mean()
     check(
-        exceeds(found, study.settings["aim"], "they reach our aim").showing(
+        exceeds(found, study.settings["aim"], "they reach our aim", relative=True).showing(
             value=found, connected=len(circuit)
         )
     )

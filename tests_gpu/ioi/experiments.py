@@ -54,7 +54,8 @@ def io_probability(lab, stimuli):
 def require_the_task(lab, stimuli):
     """A share of the logit difference means nothing where there is none."""
     preferred = float(np.mean(clean(lab, stimuli) > 0))
-    able = exceeds(preferred, 0.75, "IO is preferred", f"it prefers IO on {preferred:.0%} of sentences")
+    observed = f"it prefers IO on {preferred:.0%} of sentences"
+    able = exceeds(preferred, 0.75, "IO is preferred", observed, relative=True)
     require(able, "the model cannot do the task", whole_claim=True)
 
 

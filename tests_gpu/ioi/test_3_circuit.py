@@ -22,7 +22,8 @@ def drop_without_name_movers(lab, study):
         experiments.direct_effects(lab, ours(study))[:, movers].sum(1).mean()
         / experiments.clean(lab, ours(study), "head_map").mean()
     )
-    writes = exceeds(direct, 0.5, "they write most of it", f"they write {direct:.0%} of the logit difference")
+    observed = f"they write {direct:.0%} of the logit difference"
+    writes = exceeds(direct, 0.5, "they write most of it", observed, relative=True)
     require(writes, "there is little for other heads to take over")
     before, after = (
         experiments.clean(lab, ours(study), "knockouts"),

@@ -70,7 +70,7 @@ def fits(lab: Source, layers: Collection[int] = ()) -> Outcome:
     rule = f"in each layer, the relative squared error is under {GROWTH:g} times the base model's, plus {SLACK:g}"
     where = f" in layer {errors['layer']}" if "layer" in errors else ""
     observed = f"error {errors['here']:.3f}{where}, against {errors['base']:.3f} on the base model"
-    outcome = exceeds(GROWTH * errors["base"] + SLACK, errors["here"], rule, observed)
+    outcome = exceeds(GROWTH * errors["base"] + SLACK, errors["here"], rule, observed, relative=True)
     return outcome.showing(base=errors["base"], here=errors["here"])
 
 

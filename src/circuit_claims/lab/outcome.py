@@ -9,14 +9,13 @@ from pydantic import JsonValue
 
 from circuit_claims.errors import ClaimsError, NotTested, Untrusted
 from circuit_claims.lab.marks import MARKS, Mark
+from circuit_claims.lab.rounding import DTYPE, ROUNDING
 from circuit_claims.spec.charts import Chart
 from circuit_claims.spec.estimate import Estimate
 from circuit_claims.spec.request import Measurement
 from circuit_claims.spec.stored import as_stored, plain
 
 _FAILURES_SHOWN = 3
-_ROUNDING, _SHARE_ROUNDED = 5e-4, 1e-5
-"""How far float32 moves a number, or what share of a large one. An edit with no effect moved Pythia's logits by 2e-4."""
 
 
 @dataclass(frozen=True)
@@ -95,16 +94,26 @@ def require(outcome: Outcome, otherwise: str, *, whole_claim: bool = False) -> N
         raise (Untrusted if whole_claim else NotTested)(f"{otherwise}: {outcome.observed}")
 
 
-def exceeds(value: float | Estimate, limit: float | Estimate, rule: str, observed: str = "") -> Outcome:
+def exceeds(
+    value: float | Estimate, limit: float | Estimate, rule: str, observed: str = "", *, relative: bool = False
+) -> Outcome:
     """Holds when `value` is strictly above `limit`. `rule` says in words what that means.
 
     Either may be an estimate. It then holds if its whole interval agrees, is refuted if none of it does, and is
-    otherwise inconclusive. So is a lead that float32's rounding could give: 0.0005, or 0.001% of a large number.
+    otherwise inconclusive. So is a lead that rounding could give: in float32, 0.0005 or 0.001% of a large number.
     Compare small probabilities by their logarithms.
+
+    In a claim test in half precision, the lead must be 0.75 and 15% (in float16, 0.5 and 5%). With `relative=True`, for
+    shares and ratios, only the percentage applies. Neither does to counts, or to an estimate, whose interval takes in that noise.
     """
     outcome, ours, theirs = _strictly_above(value, limit, rule, observed), _centre(value), _centre(limit)
-    if outcome.holds and math.isclose(ours, theirs, abs_tol=_ROUNDING, rel_tol=_SHARE_ROUNDED):
-        return outcome.inconclusive(f"rounding alone could give a lead of {ours - theirs:.2g}")
+    are_counts = isinstance(plain(value), int) and isinstance(plain(limit), int)
+    is_estimated = isinstance(value, Estimate) or isinstance(limit, Estimate)
+    dtype = "float32" if are_counts or is_estimated else DTYPE.get()
+    rounding = ROUNDING[dtype]._replace(absolute=ROUNDING["float32" if relative else dtype].absolute)
+    if outcome.holds and rounding.could_give(ours, theirs):
+        remedy = "" if dtype == "float32" else f" in {dtype} (float32 can tell)"
+        return outcome.inconclusive(f"rounding alone could give a lead of {ours - theirs:.2g}{remedy}")
     return outcome
 
 

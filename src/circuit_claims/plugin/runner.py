@@ -13,6 +13,7 @@ from circuit_claims.lab.evidence import Evidence
 from circuit_claims.lab.features import PROMOTES
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.rounding import measured_in
 from circuit_claims.plugin.collection import Collection
 from circuit_claims.plugin.declaration import NO_CASES
 from circuit_claims.plugin.failures import explain
@@ -160,7 +161,8 @@ class Runner:
         """Whether it ended in one of our exceptions. These need no traceback, which is slow to make."""
         self._item = item
         try:
-            yield
+            with measured_in(item.stash[PLANNED].job.subject.dtype):
+                yield
         except (ClaimsError, NotTested) as ending:
             self._note(ending)
         except Refuted:

@@ -28,7 +28,7 @@ def typical_strength(lab: Lab, group: str) -> float:
 def is_alive(lab: Lab, group: str) -> Outcome:
     strength = typical_strength(lab, group)
     rule = f"the {group} supernode fires on at least one of its own {words_of(lab).members}"
-    return exceeds(strength, 0, rule, f"mean {strength:.3g} on its own")
+    return exceeds(strength, 0, rule, f"mean {strength:.3g} on its own", relative=True)
 
 
 def fires(lab: Lab, baseline: Trial) -> Outcome:
@@ -43,7 +43,7 @@ def fires(lab: Lab, baseline: Trial) -> Outcome:
         f"(neurons: a different rule) the summed absolute activation of {own} is over {1 / NEURON_RATIO:g} times "
         f"its mean on the other {words_of(lab).groups}' {words_of(lab).members}"
     )
-    return exceeds(baseline.strength(own), _strength_elsewhere(lab, own) / NEURON_RATIO, rule)
+    return exceeds(baseline.strength(own), _strength_elsewhere(lab, own) / NEURON_RATIO, rule, relative=True)
 
 
 def _strength_elsewhere(lab: Lab, group: str) -> float:
@@ -67,7 +67,7 @@ def selective(lab: Lab, result: Result, group: str) -> Outcome:
         f"(neurons: a different rule) the summed absolute activation of {group} is under {NEURON_RATIO:g} times "
         f"its mean on its own {words_of(lab).members}"
     )
-    return exceeds(NEURON_RATIO, ratio, rule, f"ratio {ratio:.3f}")
+    return exceeds(NEURON_RATIO, ratio, rule, f"ratio {ratio:.3f}", relative=True)
 
 
 def require_task(lab: Lab) -> None:

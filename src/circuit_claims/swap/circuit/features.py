@@ -66,6 +66,7 @@ def follow_heads(lab: Lab, pair: MemberAndGroup) -> Outcome:
         HALF,
         "with the heads patched, both supernodes move over half of the way to their activations on the donors",
         f"{own} moves {own_moved:z.0%} of the way, and {pair.other} {other_moved:z.0%}",
+        relative=True,
     )
     return replace(outcome, evidence=(patched.measurement,)).showing(
         own=round(own_moved, 4), other=round(other_moved, 4)
@@ -85,6 +86,7 @@ def mediate(lab: Lab, pair: MemberAndGroup) -> Outcome:
         HALF,
         "holding both supernodes at their clean activations takes away over half of the heads' effect",
         f"it takes away {through:z.0%}: the effect falls from {whole:z.0%} to {around:z.0%}",
+        relative=True,
     )
     return replace(outcome, evidence=(patched.measurement,)).showing(
         through=round(through, 4), around=round(1 - through, 4)
