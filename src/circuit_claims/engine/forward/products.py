@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from circuit_claims.models.architectures import linear_weight
 
-_MOST_ROWS_FOR_ONEDNN = {"AVX2": 128, "AVX512": math.inf}
+_MOST_ROWS_FOR_ONEDNN = {"AVX2": 256, "AVX512": math.inf}
 """By what the CPU can do."""
-_TYPICAL_ROWS = 256
+_TYPICAL_ROWS, _ROWS_WORTH_UNPACKING = 256, 1200
 _FEWEST_ROWS_WIDENED, _WEIGHTS_WIDENED = 8, 1 << 20
 """With fewer rows the copy costs more than it saves. So many weights at a time stay in the cache."""
 
@@ -36,14 +36,15 @@ class OneDnnLinear(FasterLinear):
     def __init__(self, layer: nn.Linear | Conv1D, most_rows: float) -> None:
         super().__init__(layer)
         self._most_rows, self._multiplied = most_rows, self.weight
+        self._for_mkl: Tensor | None = self.weight
 
     def pack(self) -> None:
         """Lays the weights out as oneDNN reads them, which it would otherwise do at every product."""
-        if self._most_rows == math.inf:
-            self._multiplied = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
+        self._multiplied = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
+        is_mapped = not self.weight.untyped_storage().resizable()  # so that keeping them takes no memory
+        if self._most_rows == math.inf or not is_mapped:
             del self.weight
-        else:  # MKL must read them too. GPT-2's, which are stored transposed, are a third faster row by row.
-            self.weight = self._multiplied = self.weight.contiguous()
+            self._for_mkl, self._most_rows = None, max(self._most_rows, _ROWS_WORTH_UNPACKING)
 
     @cached_property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -52,7 +53,9 @@ class OneDnnLinear(FasterLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[:-1].numel() > self._most_rows:
-            return linear(x, self.weight, self.bias)
+            return linear(
+                x, self._multiplied.to_dense() if self._for_mkl is None else self._for_mkl, self.bias
+            )
         if x.requires_grad:
             product: Any = _Differentiable.apply
             return cast(Tensor, product(x, self._multiplied, self.bias, self.weight))
