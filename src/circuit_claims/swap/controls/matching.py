@@ -3,13 +3,16 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from circuit_claims import SEED, Edit, Feature, Lab, Request, Steer
-from circuit_claims.swap.experiment import Condition, Donors, Edits, Experiment, label, tokens_up_to
+from circuit_claims import SEED, Edit, Lab, Request, Steer
+from circuit_claims.swap.experiment import Condition, Donors, Experiment, label, tokens_up_to
+
+_TRIES_A_DRAW = 10
 
 
 class LayerEdit(NamedTuple):
@@ -17,6 +20,29 @@ class LayerEdit(NamedTuple):
 
     features: int
     vector: np.ndarray
+
+
+class ToMatch(NamedTuple):
+    """A supernode's edit of a member, which sets it to a multiple of its activations on `source`."""
+
+    sizes: dict[int, LayerEdit]
+    member: str
+    source: Donors
+    scales: dict[tuple[int, tuple[int, ...]], float | None]
+    """Those found so far, by layer and features. Few features are active, so the same are often drawn again."""
+
+    @property
+    def donors(self) -> Donors:
+        return () if self.source == (self.member,) else self.source
+
+
+class Drawn(NamedTuple):
+    """Random features of one layer, in place of the supernode's."""
+
+    layer: int
+    features: tuple[int, ...]
+    scale: float
+    donors: Donors
 
 
 class Matcher:
@@ -80,53 +106,71 @@ class Matcher:
             self._pools[layer, source] = [f for f, c in columns if row[c] and (layer, f) not in self._taken]
         return self._pools[layer, source]
 
-    def draw(
-        self,
-        sizes: dict[int, LayerEdit],
-        member: str,
-        source: Donors,
-        rng: random.Random,
-        avoid: Collection[Feature],
-    ) -> Edits | None:
-        """Other features, active on `source`, scaled to edits of those `sizes`. None if there are too few."""
-        edits = []
-        for layer, (count, vector) in sizes.items():
-            pool = [f for f in self._pool(layer, source) if (layer, f) not in avoid]
+    def _scale(self, layer: int, features: Sequence[int], like: ToMatch) -> float | None:
+        """At which these features add as long a vector as the supernode does in this layer, if any."""
+        target, current = (self._written(layer, features, name) for name in (like.source, (like.member,)))
+        vector = like.sizes[layer].vector
+        # Solves |scale * target - current| = |vector|: the lower root negates, the upper injects.
+        a, b = float(target @ target), float(target @ current)
+        c = float(current @ current - vector @ vector)
+        if a == 0 or b * b < a * c:
+            return None
+        return round((b + math.copysign(math.sqrt(b * b - a * c), 1 if like.donors else -1)) / a, 3)
+
+    def _draw(self, like: ToMatch, rng: random.Random, avoid: Sequence[Drawn] = ()) -> list[Drawn] | None:
+        """Other features, active on the source, that match the supernode's edit. None if these draws cannot."""
+        drawn, used = [], {each.layer: each.features for each in avoid}
+        for layer, (count, _) in like.sizes.items():
+            pool = [f for f in self._pool(layer, like.source) if f not in used.get(layer, ())]
             if len(pool) < count:
                 return None
-            features = sorted(rng.sample(pool, count))
-            target, current = (self._written(layer, features, name) for name in (source, (member,)))
-            # Solves |scale * target - current| = |vector|: the lower root negates, the upper injects.
-            a, b = float(target @ target), float(target @ current)
-            c = float(current @ current - vector @ vector)
-            if a == 0 or b * b < a * c:
+            features = tuple(sorted(rng.sample(pool, count)))
+            if (layer, features) not in like.scales:
+                like.scales[layer, features] = self._scale(layer, features, like)
+            if (scale := like.scales[layer, features]) is None:
                 return None
-            scale = (b + math.copysign(math.sqrt(b * b - a * c), -1 if source == (member,) else 1)) / a
-            donors = () if source == (member,) else source
-            edits.append(self.method.edit(tuple((layer, f) for f in features), round(scale, 3), donors))
-        return tuple(edits)
+            drawn.append(Drawn(layer, features, scale, like.donors))
+        return drawn
+
+    def _draws(
+        self, negation: ToMatch, injection: ToMatch, count: int, rng: random.Random
+    ) -> list[list[Drawn]]:
+        """That many, or none."""
+        if any(
+            len(self._pool(layer, like.source)) < size.features
+            for like in (negation, injection)
+            for layer, size in like.sizes.items()
+        ):
+            return []
+        found = []
+        for _ in range(count * _TRIES_A_DRAW):
+            first = self._draw(negation, rng)
+            second = self._draw(injection, rng, first or ())
+            if first is not None and second is not None and first + second:
+                found.append(first + second)
+            if len(found) == count:
+                return found
+        return []
 
     def random_requests(self, draws: int) -> list[Request]:
         method, requests = self.method, []
+
+        @cache
+        def edit(drawn: Drawn) -> Edit:
+            return method.edit(tuple((drawn.layer, f) for f in drawn.features), drawn.scale, drawn.donors)
+
         for member, own in method.study.members.items():
-            negation = self.vectors(own, member, (member,), method.study.scales.negate)
+            sizes = self.vectors(own, member, (member,), method.study.scales.negate)
+            negation = ToMatch(sizes, member, (member,), {})
             for group in method.study.groups:
                 rng, donors = random.Random(f"{SEED}:{member}:{group}"), method.donors(group)
-                injection = (
-                    {} if group == own else self.vectors(group, member, donors, method.placement.scale)
-                )
-                drawn: list[Edits] = []
-                for _ in range(draws * 10):
-                    first = self.draw(negation, member, (member,), rng, ())
-                    used = {f for edit in first or () if isinstance(edit, Edit) for f in edit.features}
-                    second = self.draw(injection, member, donors, rng, used)
-                    if first is not None and second is not None and first + second:
-                        drawn.append(first + second)
-                    if len(drawn) == draws:
-                        break
+                sizes = {} if group == own else self.vectors(group, member, donors, method.placement.scale)
                 condition = Condition("negate" if group == own else "swap", group)
                 requests += [
-                    method.request(member, condition.random_label(i), e, group) for i, e in enumerate(drawn)
+                    method.request(member, condition.random_label(i), tuple(map(edit, drawn)), group)
+                    for i, drawn in enumerate(
+                        self._draws(negation, ToMatch(sizes, member, donors, {}), draws, rng)
+                    )
                 ]
         return requests
 
