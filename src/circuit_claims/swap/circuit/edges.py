@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ MOST = 0.05
 """Of the model's edges, or `FEWEST` if that is more."""
 FEWEST, DRAWS, DRAWN = 25, 2, 60
 """The smallest circuit that is tried; how many random ones of each kind; and how many edges the report draws."""
+_TRIED_TOGETHER = 5
 
 
 class _Pairs(NamedTuple):
@@ -90,20 +91,30 @@ def _rewired(circuit: Sequence[Edge], edges: Sequence[Edge], rng: random.Random)
     return rng.sample([edge for edge in edges if edge[0] in senders and edge[1] in receivers], len(circuit))
 
 
+def _first_enough(lab: Lab, pairs: _Pairs, circuits: Sequence[Sequence[Edge]]) -> int:
+    """The place of the first that keeps enough, or else their number. Several share the runs of prompts and donors."""
+    for start in range(0, len(circuits), _TRIED_TOGETHER):
+        kept = _differences(lab, pairs, circuits[start : start + _TRIED_TOGETHER]).sum(1)
+        if len(enough := np.flatnonzero(kept >= ENOUGH * sum(pairs.clean))):
+            return start + int(enough[0])
+    return len(circuits)
+
+
 def _search(lab: Lab, discovery: _Pairs, unseen: _Pairs) -> dict[str, Any]:
     attribution = lab.attribute(**discovery.asked)
-    edges, rng, top = attribution.edges, random.Random(SEED), partial(attribution.top, connected=True)
+    edges, rng, top = attribution.edges, random.Random(SEED), cache(partial(attribution.top, connected=True))
     scores = dict(zip(edges, attribution.scores.tolist(), strict=True))
     sizes = [min(FEWEST, len(edges) // 2)]
     while 2 * sizes[-1] <= MOST * len(edges):
-        if _differences(lab, discovery, [top(sizes[-1])]).sum() >= ENOUGH * sum(discovery.clean):
-            break
         sizes.append(2 * sizes[-1])
+    del sizes[_first_enough(lab, discovery, list(map(top, sizes[:-1]))) + 1 :]
     if not (circuit := top(sizes[-1])):
         raise NotTested("the top edges form no path from the embeddings to the logits")
     anywhere = [rng.sample(edges, len(circuit)) for _ in range(DRAWS)]
     around = [*sizes[-3:-1], *(n * sizes[-1] for n in (1, 2, 4, 8) if n * sizes[-1] <= len(edges))]
-    curve = _differences(lab, unseen, [top(size) for size in around])
+    rewired = [_rewired(circuit, edges, rng) for _ in range(DRAWS)]
+    kept = _differences(lab, unseen, [*anywhere, *rewired, *map(top, around)])
+    curve = kept[2 * DRAWS :]
     return {
         "edges": len(edges),
         "sizes": around,
@@ -111,8 +122,8 @@ def _search(lab: Lab, discovery: _Pairs, unseen: _Pairs) -> dict[str, Any]:
         "circuit": [[[part for part in site if part is not None] for site in edge] for edge in circuit],
         "scores": [float(f"{scores[edge]:.3g}") for edge in circuit[:DRAWN]],
         "kept": curve[around.index(sizes[-1])],
-        "anywhere": _differences(lab, unseen, anywhere),
-        "rewired": _differences(lab, unseen, [_rewired(circuit, edges, rng) for _ in range(DRAWS)]),
+        "anywhere": kept[:DRAWS],
+        "rewired": kept[DRAWS : 2 * DRAWS],
         "without": _differences(lab, unseen, [circuit, anywhere[0]], complement=True),
     }
 
