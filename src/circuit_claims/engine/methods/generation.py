@@ -1,12 +1,11 @@
 """Greedy continuations, a token at a time for all prompts together, with keys and values kept between tokens."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.engine.readout.answers import Query
+from circuit_claims.engine.readout.answers import Query, Step
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.config import read_settings
 from circuit_claims.models.tokens import Ids
@@ -25,18 +24,25 @@ def generate(engine: FastEngine, requests: Sequence[Request], most: int) -> list
 
     def run(some: slice) -> list[Generated]:
         batch, texts = engine.batch(runs[some]), [Ids()] * len(requests[some])
-        going = list(range(len(texts)))
+        going, known = list(range(len(texts))), dict[Query, Step]()
+
+        def ask(queries: list[Query]) -> list[Step]:
+            """The first word is read from the steps that the text has taken already."""
+            if new := [query for query in queries if query not in known]:
+                known.update(zip(new, batch.ask(new, top=1), strict=True))
+            return [known[query] for query in queries]
+
         for _ in range(most):
             if not going:
                 break
-            steps = batch.ask([Query(run, texts[run], wanted=()) for run in going], top=1)
+            steps = ask([Query(run, texts[run], wanted=()) for run in going])
             chosen = {
                 run: step.ids[0] for run, step in zip(going, steps, strict=True) if step.ids[0] not in ends
             }
             for run in (going := list(chosen)):
                 texts[run] += (chosen[run],)
             done(len(texts))
-        idle, read = batch.idle_edits(), engine.reader().read(requests[some], partial(batch.ask, top=1))
+        idle, read = batch.idle_edits(), engine.reader().read(requests[some], ask)
         return [
             Generated(
                 engine.vocabulary.continuation(tokens),
