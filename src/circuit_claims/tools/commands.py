@@ -31,11 +31,7 @@ def verify(arguments: Namespace) -> int:
         value = getattr(arguments, name.replace("-", "_"))
         for each in filter(None, value if isinstance(value, list) else [value]):
             words.append(f"--claims-{name}" + ("" if each is True else f"={each}"))
-    # The suite may be in site-packages, which is not ours to write.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sys.dont_write_bytecode", True)
-        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-        return pytest.main([*words, *arguments.rest])
+    return pytest.main([*words, *arguments.rest])
 
 
 def list_(_: Namespace) -> None:
