@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
+import scipy  # which loads its slow parts only when they are used
 from numpy.typing import NDArray
-from scipy.special import betaincinv, ndtr, ndtri, stdtrit
 
 from circuit_claims.errors import ClaimsError, NotTested
 from circuit_claims.spec.estimate import Estimate
@@ -70,24 +70,22 @@ def share(flags: Iterable[object], by: Labels | None = None, and_by: Labels | No
         low, high = _clustered_bounds(numbers, factors)
         method = _bounded(factors)
     else:
-        low = betaincinv(hits, size - hits + 1, _TAIL) if hits else 0
-        high = betaincinv(hits + 1, size - hits, 1 - _TAIL) if hits < size else 1
+        low = scipy.special.betaincinv(hits, size - hits + 1, _TAIL) if hits else 0
+        high = scipy.special.betaincinv(hits + 1, size - hits, 1 - _TAIL) if hits < size else 1
         method = "Clopper-Pearson"
     return Estimate(hits / size, float(low), float(high), size, method, float(numbers.std()), is_share=True)
 
 
 def rank_correlation(first: Iterable[float], second: Iterable[float]) -> Estimate:
     """Spearman's, with the interval of Bonett and Wright (2000). It is zero where either is constant."""
-    from scipy.stats import spearmanr  # slow to import
-
     x, y = _numbers("correlation", first), _numbers("correlation", second)
     if (size := len(x)) < 4:
         raise NotTested(f"a correlation of {size} items has no interval")
-    value = float(spearmanr(x, y).statistic) if np.ptp(x) and np.ptp(y) else 0.0
+    value = float(scipy.stats.spearmanr(x, y).statistic) if np.ptp(x) and np.ptp(y) else 0.0
     # Shrunk a little, since a few items may fall in perfect order by chance.
     centre, reach = (
         np.arctanh(value * (1 - 1 / size)),
-        ndtri(1 - _TAIL) * np.sqrt((1 + value**2 / 2) / (size - 3)),
+        scipy.special.ndtri(1 - _TAIL) * np.sqrt((1 + value**2 / 2) / (size - 3)),
     )
     low, high = np.tanh([centre - reach, centre + reach]).tolist()
     return Estimate(value, min(low, value), max(high, value), size, "Fisher's transformation")
@@ -126,7 +124,7 @@ def _ratio_of_sums(name: str, above: Numbers, below: Numbers, by: Labels | None)
     sums, count = np.array([np.bincount(clusters, each) for each in (above, below)]), int(clusters.max() + 1)
     if count < 2:
         raise NotTested(f"a {name} of one {'item' if by is None else 'cluster'} has no interval")
-    student = float(stdtrit(count - 1, 1 - _TAIL))
+    student = float(scipy.special.stdtrit(count - 1, 1 - _TAIL))
     if (below <= 0).any() and abs(sums[1].mean()) <= student * sums[1].std(ddof=1) / np.sqrt(count):
         raise NotTested(
             f"the ratio has no bounds, since its denominator, about {below.mean():.3g}, may be zero"
@@ -139,7 +137,7 @@ def _ratio_of_sums(name: str, above: Numbers, below: Numbers, by: Labels | None)
             values, errors = _with_error(*sums[:, drawn])
             pivots = ((values - value) / np.maximum(errors, _LEAST_ERROR * error))[errors > 1e-9 * error]
         # A small sample understates its own skew, so the tails are read further out.
-        tail = ndtr(-student * np.sqrt(count / (count - 1)))
+        tail = scipy.special.ndtr(-student * np.sqrt(count / (count - 1)))
         lowest, highest = np.nanquantile(pivots, [tail, 1 - tail])
         reach = [max(student, float(highest)), max(student, float(-lowest))]
         # So is the long side: a sample that shows some skew has most often missed more.
