@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import circuit_claims
-from circuit_claims import ClaimsError, Patch, Site, Tokens, Watch
+from circuit_claims import ClaimsError, Edit, Patch, Site, Tokens, Watch
 from tests.kit import tiny
+from tests.kit.labs import lab_of
 from tests.kit.plain import plain
 
 PROMPTS, DONORS = ["one two", "six ten", "one ten"], ["ten two", "two ten", "one one"]
@@ -210,3 +211,15 @@ def test_a_sweep_gives_each_runs_mean_loss(lab):
         _ = lab.sweep(texts, heads=heads).loss
     with pytest.raises(ClaimsError, match="after which nothing is predicted"):
         lab.sweep(texts, heads=heads, positions=[-1], loss=True)
+
+
+@pytest.mark.parametrize("setup", ["llama", "qwen3-topk"])
+def test_what_other_work_has_kept_can_take_a_gradient(tiny_subject, setup):
+    lab, fresh = lab_of(tiny_subject(setup)), lab_of(tiny_subject(setup))
+    edit = Edit(features=lab.supernode("all"), value=3)
+    lab.run(PROMPTS[0], edit)
+    lab.run(PROMPTS[0], Patch(heads=[(0, 1)], scale=0, into=[Site("q", 2, 1)]))
+    scores = [each.attribute(PROMPTS, edit, donors=DONORS, answers=["a"]).scores for each in (lab, fresh)]
+    np.testing.assert_array_equal(*scores)
+    inputs = torch.ones(1, 2, tiny.WIDTH, device=lab.model.device, requires_grad=True)
+    assert torch.autograd.grad(lab.model(inputs_embeds=inputs).logits.sum(), inputs)[0].any()

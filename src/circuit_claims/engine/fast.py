@@ -229,7 +229,7 @@ class FastEngine(Engine):
         while start < len(runs):
             stop, tokens = splitter.fill(start, self.batch_tokens)
             try:
-                with torch.no_grad():
+                with torch.inference_mode():
                     result = run(slice(start, stop))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

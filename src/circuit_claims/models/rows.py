@@ -28,6 +28,7 @@ class RowCache:
     def nbytes(self) -> int:
         return sum(table.rows.nbytes for table in self._tables.values())
 
+    @torch.inference_mode(False)  # what is kept may be wanted for a gradient later
     def get(self, read: Read, layer: int, name: str, features: Sequence[int] | None = None) -> Tensor:
         """These features' rows, or with None the whole tensor. `read` is asked only for what is missing."""
         table = self._tables.pop((layer, name), None)

@@ -49,7 +49,8 @@ class OneDnnLinear(FasterLinear):
     @cached_property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Once packed, the plain layout takes memory only where it is wanted."""
-        return self._multiplied.to_dense()
+        with torch.inference_mode(False):  # it may be wanted for a gradient later
+            return self._multiplied.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[:-1].numel() > self._most_rows:

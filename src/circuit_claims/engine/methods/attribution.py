@@ -111,6 +111,7 @@ class Attributor:
             "idle_edits": np.concatenate(idle),
         }
 
+    @torch.inference_mode(False)
     @torch.enable_grad()
     def _batch(self, engine: FastEngine, some: slice) -> tuple[Float[Tensor, "sender receiver"], np.ndarray]:
         plan = Plan(engine.dictionary, self._runs[some.start * self._each : some.stop * self._each])
