@@ -17,6 +17,7 @@ from circuit_claims.engine.plan.layout import Groups, Plan
 from circuit_claims.engine.plan.tree import Nodes, Round, upload
 from circuit_claims.engine.readout.answers import Query, Step, finite, padded, short, steps
 from circuit_claims.engine.readout.logits import Summary, summary
+from circuit_claims.models.tokens import Ids
 from circuit_claims.spec.request import Request
 
 
@@ -35,6 +36,8 @@ class Batch:
         self.network, self.plan, self.runs = network, plan, plan.runs
         self._sites = Sites(network, plan, plan.edited | plan.lasting if observer else plan.lasting)
         self.effects, self._depth = self._sites.effects, depth
+        self._latest_asked: dict[int, tuple[Ids, int]] = {}
+        """By run, some tokens and their last node, so that a long text is not retraced at each of its tokens."""
         if observer:
             self._sites.kept.update(observer.kept)
             with torch.no_grad():
@@ -76,8 +79,11 @@ class Batch:
         computed, lasting = len(tree.computed), dict[int, int]()
         for place, (run, tokens, _) in enumerate(queries):
             if tokens:
-                path = tree.path(tokens, after=continued[run])
-                nodes[place] = path[-1]
+                known, node = self._latest_asked.get(run, ((), continued[run]))
+                if tokens[:-1] != known:
+                    known, node = (), continued[run]
+                path = tree.path(tokens[len(known) :], after=node)
+                nodes[place], self._latest_asked[run] = path[-1], (tokens, path[-1])
                 if lasts[run]:
                     lasting |= {node: run for node in path if node >= computed}
         if not lasting:

@@ -11,6 +11,9 @@ from circuit_claims.models.config import read_settings
 from circuit_claims.models.tokens import Ids
 from circuit_claims.spec.request import Measurement, Request
 
+_STEPS_KEPT = 16
+"""More than nearly any first word takes."""
+
 
 class Generated(NamedTuple):
     text: str
@@ -28,9 +31,10 @@ def generate(engine: FastEngine, requests: Sequence[Request], most: int) -> list
 
         def ask(queries: list[Query]) -> list[Step]:
             """The first word is read from the steps that the text has taken already."""
-            if new := [query for query in queries if query not in known]:
-                known.update(zip(new, batch.ask(new, top=1), strict=True))
-            return [known[query] for query in queries]
+            new = [query for query in queries if query not in known]
+            found = dict(zip(new, batch.ask(new, top=1) if new else (), strict=True))
+            known.update({query: step for query, step in found.items() if len(query.tokens) < _STEPS_KEPT})
+            return [known.get(query) or found[query] for query in queries]
 
         for _ in range(most):
             if not going:
