@@ -88,10 +88,13 @@ class TreeAttention:
             self._calls[heads] = list(self._calls_at(layer, heads, len(keys) - len(query)))
         outputs = []
         for call in self._calls[heads]:
-            gathered = _gather(query, call.queries), _gather(keys, call.keys), _gather(values, call.values)
-            mixed = _mix(*gathered, call, scoring)
-            by_row = mixed.unflatten(2, (-1, heads.sharing)).transpose(1, 2)
-            outputs.append(by_row.reshape(-1, *query.shape[1:])[: call.rows])
+            # Heads that share a key become further queries, so that no key is repeated.
+            queries = _gather(query, call.queries).view(call.queries.shape[0], heads.keys, -1, query.shape[2])
+            mixed = _mix(queries, _gather(keys, call.keys), _gather(values, call.values), call, scoring)
+            by_row = (
+                torch.unflatten(mixed, 2, (-1, heads.sharing)).transpose(1, 2).reshape(-1, *query.shape[1:])
+            )
+            outputs.append(by_row[: call.rows] if call.rows < by_row.shape[0] else by_row)
         z = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return self.hooks[layer](z.flatten(1)).view_as(z) if layer in self.hooks else z
 
@@ -118,18 +121,16 @@ class TreeAttention:
 
 def _gather(
     table: Float[Tensor, "row head d_head"], places: Int[Tensor, "block kv_head row"]
-) -> Float[Tensor, "block kv_head n d_head"]:
-    """In one copy. Heads that share a key become further queries, so that no key is repeated."""
-    blocks, kv_heads, _ = places.shape
-    gathered = table.reshape(len(table) * kv_heads, -1).index_select(0, places.flatten())
-    return gathered.view(blocks, kv_heads, -1, table.shape[2])
+) -> Float[Tensor, "block kv_head row width"]:
+    """In one copy, and in few calls: with few rows, calls are most of a pass's time."""
+    return torch.embedding(table.reshape(table.shape[0] * places.shape[1], -1), places)
 
 
 def _mix(query: Tensor, key: Tensor, value: Tensor, call: _Call, scoring: Scoring) -> Tensor:
     if scoring.is_fused:
         return nn.functional.scaled_dot_product_attention(query, key, value, call.mask, scale=scoring.scaling)
     scores, sinks = (query @ key.mT).mul_(scoring.scaling), scoring.sinks
-    if sinks is not None:  # in the order in which `_gather` lists the queries
+    if sinks is not None:  # in the order in which `attend` lists the queries
         sinks = sinks.view(query.shape[1], -1).repeat(1, query.shape[2] * query.shape[1] // len(sinks))
     scores = soft_cap(scores, scoring.cap) if scoring.cap else scores
     patterns = softmax(scores.add_(call.mask), sinks).to(value.dtype)

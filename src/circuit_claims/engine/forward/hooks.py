@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,12 +37,16 @@ def _in_turn(hooks: Sequence[Hook], rows: Rows) -> Rows:
 
 class Hooks:
     result: Rows
+    _live: slice | None = None
+    _cut: Callable[[Tensor], Tensor]
+    """To the rows that are live. Most layers have the same as the one before, so it remembers."""
 
     def __init__(
         self, network: Network, attention: TreeAttention, hooks: Mapping[int, Hook], depth: int
     ) -> None:
         """`hooks` go by the sites' numbers. The pass ends after `depth` layers."""
         self._network, self._round, self._depth = network, attention.round, depth
+        self._positions = self._round.positions[None]
         self._hooks: dict[int, list[Hook]] = defaultdict(list, {site: [hook] for site, hook in hooks.items()})
         for site in hooks:
             if kind_of(site) == "resid_mid":
@@ -118,12 +122,14 @@ class Hooks:
         self, layer: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         resid, live = self._entering(layer, args[0]), self._round.live(layer)
+        if live != self._live:
+            self._live, self._cut = live, cache(lambda by_row: by_row[:, live])
         positions = {
-            name: tuple(part[:, live] for part in cos_and_sin)
+            name: tuple(map(self._cut, cos_and_sin))
             for name, cos_and_sin in kwargs.items()
             if name.startswith("position_embeddings")  # Gemma-3 has two, in transformers 4
         }
-        by_index = {"position_ids": self._round.positions[None, live]} if "position_ids" in kwargs else {}
+        by_index = {"position_ids": self._cut(self._positions)} if "position_ids" in kwargs else {}
         return (resid[None], *args[1:]), kwargs | positions | by_index
 
     def _finish(self, _: nn.Module, args: tuple[Any, ...]) -> None:

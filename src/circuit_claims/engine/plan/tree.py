@@ -159,8 +159,8 @@ class Tree:
             self._tables[name] = rows, len(rows)
             return rows
         table, filled = self._tables[name]
-        size = filled + len(rows)
-        if size > len(table) or torch.is_grad_enabled():
+        size = filled + rows.shape[0]
+        if size > table.shape[0] or torch.is_grad_enabled():
             # With room for some further rounds, so that a long answer does not copy its keys at every token.
             room = 0 if torch.is_grad_enabled() else min(size // 4, 32 * len(rows))
             table = torch.cat([table[:filled], rows, rows.new_empty(room, *rows.shape[1:])])
@@ -188,6 +188,7 @@ class Round:
         self.nodes: Nodes = order + self.first
         self._rows = np.argsort(order)
         self._row_starts = self._start[self.nodes]
+        self._live: dict[int, slice] = {}
         self.first_layer = int(self._row_starts[0])
         """The first that any of the rows runs."""
         self.starts = set(np.flatnonzero(np.bincount(tree.start)).tolist())
@@ -214,8 +215,10 @@ class Round:
 
     def live(self, layer: int) -> slice:
         """The rows that run this layer."""
-        stopped = self._spare_rows if layer >= self.tree.stop else 0
-        return slice(stopped, int(self._row_starts.searchsorted(layer, side="right")))
+        if layer not in self._live:
+            stopped = self._spare_rows if layer >= self.tree.stop else 0
+            self._live[layer] = slice(stopped, int(self._row_starts.searchsorted(layer, side="right")))
+        return self._live[layer]
 
     def rows(self, nodes: ArrayLike, layer: int) -> Tensor:
         """Where some of this round's nodes are, among those that run this layer."""
