@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import circuit_claims
-from circuit_claims import ClaimsError, Edit, Patch, Request, Steer, Watch
+from circuit_claims import ClaimsError, Edit, Patch, Request, Site, Steer, Watch
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.reference.engine import ReferenceEngine
 from circuit_claims.errors import Unsupported
@@ -131,7 +131,7 @@ def test_patches_that_change_nothing_are_listed(lab):
 
 def test_a_direct_patch_runs_no_block(lab):
     rows, block = [], lab.engine().network.blocks[-1]
-    with block.mlp.register_forward_hook(lambda _, __, output: rows.append(output.shape[1])):
+    with block.ln_1.register_forward_hook(lambda _, __, output: rows.append(output.shape[1])):
         patches = [Patch(heads=[(0, head)], scale=0, direct=True) for head in range(4)]
         lab.measure([Request(prompt="abcde", edits=[patch]) for patch in patches])
     assert rows[0] == len(lab.tokens("abcde"))
@@ -255,3 +255,22 @@ def test_circuit_tracer_agrees_where_it_can_and_is_absent_where_it_cannot(tiny_s
     )
     assert max(map(gap, ours[:2], theirs[:2], strict=True)) < 1e-4
     assert theirs[2:] == [None] * 4
+
+
+def test_only_tokens_that_are_read_go_through_the_last_mlp(lab):
+    rows, block = [], lab.engine().network.blocks[-1]
+    with block.mlp.register_forward_hook(lambda _, __, output: rows.append(output.shape[1])):
+        lab.run("fghij")
+        lab.read(["klmno"], site=Site("resid_post", 3), position=[1, 2])
+        lab.loss(["pqrst"])
+    assert (rows[0], *rows[-2:]) == (1, 3, 6)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [[], [Patch(heads=HEAD, scale=0, direct=True, lasting=True)], [Patch(heads=HEAD, scale=0, position=1)]],
+)
+def test_an_answer_may_run_on_into_a_longer_prompt_of_its_batch(lab, edits):
+    short = Request(prompt="uv", edits=edits, answers=["wxy"])
+    [alone], [together, _] = lab.measure([short]), lab.measure([short, Request(prompt="uvwxyz")])
+    assert together.logprob("wxy") == pytest.approx(alone.logprob("wxy"), abs=1e-4)

@@ -42,9 +42,11 @@ class Batch:
             self._sites.kept.update(observer.kept)
             with torch.no_grad():
                 self._run(Round(plan.tree, plan.clean_nodes), {})
+            self._run(Round(plan.tree), plan.edited, observer)
         else:
             plan.spare_clean_nodes()
-        self._run(Round(plan.tree), plan.edited, observer)
+            is_read = plan.read_after((plan.anatomy.depth if depth is None else depth) - 1)
+            self._run(Round(plan.tree, is_read=is_read), plan.edited)
 
     def _run(self, this_round: Round, edited: Groups, observer: Observer | None = None) -> None:
         attention, self._latest = TreeAttention(this_round), this_round

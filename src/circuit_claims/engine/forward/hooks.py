@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -54,6 +56,8 @@ class Hooks:
             elif kind_of(site) == "pattern":
                 attention.hooks[layer_of(site)] = partial(_in_turn, self._hooks.pop(site))
         self._branches = {start: self._branch(start - 1) for start in self._round.starts if start > 0}
+        if (is_read := self._round.is_read) is not None:
+            self._leave_out_unread(depth - 1, is_read[self._round.nodes[self._round.live(depth - 1)]])
 
     def _at(self, kind: str, layer: int) -> list[Hook]:
         """On a model with no norm after its MLP, the output before that norm is `mlp_out`."""
@@ -71,6 +75,21 @@ class Hooks:
 
         self._at("resid_pre", layer).append(entering.append)
         self._at("attn_out", layer).append(through_attention)
+
+    def _leave_out_unread(self, layer: int, is_read: NDArray[np.bool_]) -> None:
+        """Most of a prompt's tokens give the last layer only keys and values, so they skip its MLP.
+
+        They get NaN in its place, so that reading one by mistake is an error and never a result.
+        """
+        if is_read.all():
+            return
+        rows = self._round.upload(np.flatnonzero(is_read))
+
+        def put_back(output: Rows) -> Rows:
+            return output.new_full((len(is_read), output.shape[1]), torch.nan).index_put_((rows,), output)
+
+        self._at("mlp_in", layer).append(lambda stream: stream[rows])
+        self._at("mlp_raw_out", layer).insert(0, put_back)
 
     def _branch(self, layer: int) -> "_Branch":
         branch = _Branch(self._round, layer)

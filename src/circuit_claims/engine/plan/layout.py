@@ -4,11 +4,12 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from circuit_claims.engine.plan.overlaps import surviving
 from circuit_claims.engine.plan.runs import Of, Runs, Table
 from circuit_claims.engine.plan.tree import ROOT, Nodes, Tree, end_to_end, ragged
-from circuit_claims.models.anatomy import start_of
+from circuit_claims.models.anatomy import numbered, start_of
 from circuit_claims.models.dictionary import Dictionary
 
 
@@ -64,8 +65,28 @@ class Plan:
         sites = [site for _, site in (*self.edited, *self.lasting)]
         stop = 1 + max([max(self.tree.start), *map(start_of, sites)])
         if sites and stop < self.anatomy.depth and self.anatomy.is_a_sum and not any(self.tree.frozen):
-            ends = np.array([*self.continued.tolist(), *(nodes[0] for nodes in self.answers.values())])
-            self.tree.spare_all_but(ends, stop)
+            self.tree.spare_all_but(self._to_be_continued(), stop)
+
+    def _to_be_continued(self) -> Nodes:
+        return np.array([*self.continued.tolist(), *(nodes[0] for nodes in self.answers.values())])
+
+    def read_after(self, layer: int) -> NDArray[np.bool_] | None:
+        """For each node, whether anything reads what this layer's MLP writes, if that layer is the last to run.
+
+        None if all may be read, or if a hook inside that MLP needs every row.
+        """
+        first, last, watched = numbered("mlp_in", layer), numbered("mlp_post", layer), self.watched
+        sites = [site for _, site in (*self.edited, *self.lasting)]
+        inner = watched["site"][(watched["of"] == Of.FEATURES) | (watched["site"] <= last)]
+        if self.runs.reads_all_logits or max([*sites, inner.max(initial=0)]) > first:
+            return None
+        if layer < 0 or not self.anatomy.is_a_sum or "mlp_in" in self.anatomy.layers[layer].lacks:
+            return None
+        # A node that has not started reads as its original. An answer may run on into a longer prompt's nodes.
+        original, ends = np.array(self.tree.original), np.append(self.ends, self._to_be_continued())
+        _, is_read = self.tree.relatives(np.append(ends, original[ends]))
+        is_read[watched["node"]] = is_read[original[watched["node"]]] = True
+        return is_read
 
     def _lay_out_clean(self) -> None:
         runs = self.runs

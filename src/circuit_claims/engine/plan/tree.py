@@ -139,17 +139,22 @@ class Tree:
             column.frombytes(values.astype(np.int64).tobytes())
         self.spare.frombytes(np.zeros(len(originals), np.int64).tobytes())
 
-    def spare_all_but(self, ends: Nodes, stop: int) -> None:
-        """Clean nodes stop at this layer, unless they come before or after one of these nodes, which may be continued."""
-        is_clean = np.array(self.original) == np.arange(len(self))
+    def relatives(self, nodes: Nodes) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """For every node: whether it comes before one of these, and whether after. They themselves do both."""
         jump = np.append(self.parent, ROOT)  # ROOT is -1, so it now leads to itself
         before, after = np.zeros((2, len(jump)), bool)
-        before[ends] = after[ends] = True
-        for _ in range(max(self.position).bit_length()):
+        before[nodes] = after[nodes] = True
+        for _ in range(int(np.max(self.position)).bit_length()):
             before[jump[before]] = True
             after |= after[jump]
             jump = jump[jump]  # twice as far
-        spare = is_clean & ~(before | after)[:-1]
+        return before[:-1], after[:-1]
+
+    def spare_all_but(self, ends: Nodes, stop: int) -> None:
+        """Clean nodes stop at this layer, unless they come before or after one of these nodes, which may be continued."""
+        is_clean = np.array(self.original) == np.arange(len(self))
+        before, after = self.relatives(ends)
+        spare = is_clean & ~(before | after)
         if spare.sum() * _WORTH_STOPPING >= (~is_clean).sum():
             self.spare, self.stop = array("q", spare.astype(np.int64).tobytes()), stop
 
@@ -173,9 +178,9 @@ class Tree:
 class Round:
     """The nodes not yet computed, as rows in the order in which they start, with the spare ones first."""
 
-    def __init__(self, tree: Tree, stop: int | None = None) -> None:
-        """The nodes from `stop` on are left for a later round."""
-        self.tree, self.first = tree, len(tree.computed)
+    def __init__(self, tree: Tree, stop: int | None = None, is_read: NDArray[np.bool_] | None = None) -> None:
+        """The nodes from `stop` on are left for a later round. By node, whether the last layer's output `is_read`."""
+        self.tree, self.first, self.is_read = tree, len(tree.computed), is_read
         self.parent, self.position, self.original, self._start, frozen = (
             np.array(column)[:stop]
             for column in (tree.parent, tree.position, tree.original, tree.start, tree.frozen)
