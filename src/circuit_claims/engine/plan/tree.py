@@ -84,32 +84,44 @@ class Tree:
     def __len__(self) -> int:
         return len(self.token)
 
-    def _add(self, token: int, parent: int, original: int, start: int, frozen: bool) -> int:
-        self.token.append(token)
-        self.parent.append(parent)
-        self.position.append(0 if parent == ROOT else self.position[parent] + 1)
-        self.original.append(original)
-        self.start.append(start)
-        self.frozen.append(frozen)
-        self.spare.append(parent != ROOT and self.spare[parent])
-        return len(self.token) - 1
-
     def child(self, parent: int, token: int) -> int:
         """`token` after `parent`, with no edit of its own and free attention."""
-        node = self._children.get((parent, token))
-        if node is None:
-            if parent == ROOT or self.original[parent] == parent:
-                original, start = len(self.token), 0
-            else:
-                original, start = self.child(self.original[parent], token), self.start[parent]
-            node = self._children[parent, token] = self._add(token, parent, original, start, frozen=False)
+        if (node := self._children.get((parent, token))) is not None:
+            return node
+        if parent == ROOT or self.original[parent] == parent:
+            return self._clean_chain((token,), parent)[0]
+        original = self.child(self.original[parent], token)
+        node = self._children[parent, token] = len(self)
+        self.token.append(token)
+        self.parent.append(parent)
+        self.position.append(self.position[parent] + 1)
+        self.original.append(original)
+        self.start.append(self.start[parent])
+        self.frozen.append(False)
+        self.spare.append(self.spare[parent])
         return node
 
     def path(self, tokens: Ids, after: int = ROOT) -> list[int]:
-        nodes = []
+        nodes: list[int] = []
         for token in tokens:
+            if (after, token) not in self._children and (after == ROOT or self.original[after] == after):
+                return nodes + self._clean_chain(tokens[len(nodes) :], after)
             after = self.child(after, token)
             nodes.append(after)
+        return nodes
+
+    def _clean_chain(self, tokens: Ids, parent: int) -> list[int]:
+        """Once a clean sequence has left all others, the rest of its tokens are added at once."""
+        nodes = list(range(len(self), len(self) + len(tokens)))
+        position, parents = 0 if parent == ROOT else self.position[parent] + 1, [parent, *nodes[:-1]]
+        self._children.update(zip(zip(parents, tokens, strict=True), nodes, strict=True))
+        self.spare.extend([parent != ROOT and self.spare[parent]] * len(nodes))
+        self.token.extend(tokens)
+        self.parent.extend(parents)
+        self.position.extend(range(position, position + len(nodes)))
+        self.original.extend(nodes)
+        for zeros in (self.start, self.frozen):
+            zeros.extend([0] * len(nodes))
         return nodes
 
     def children(self, parents: Nodes, tokens: Nodes) -> Nodes:
