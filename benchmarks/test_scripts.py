@@ -1,6 +1,7 @@
 """Each job against the script that a researcher would write for it. The results must be equal.
 
 `-k random` needs no download: it takes random weights of GPT-2's size, and on a GPU of Gemma-2-2b's too.
+`random-narrow` has so few weights that only the host's work counts, as it does for small jobs on a GPU.
 """
 
 import time
@@ -15,11 +16,18 @@ import circuit_claims
 from benchmarks.scripts import Script
 from benchmarks.sentences import WORDS, answer_ids, ids, indirect_objects, unrelated
 from circuit_claims import Patch, Site, Steer
+from circuit_claims.engine.forward import network
 from circuit_claims.models.device import choose_device
 from tests.kit import tiny
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
-RANDOM = {"random-124m": transformers.GPT2Config(bos_token_id=2, eos_token_id=1)}
+NARROW = {"hidden_size": 24, "intermediate_size": 32, "num_attention_heads": 6, "num_key_value_heads": 3}
+RANDOM = {
+    "random-124m": transformers.GPT2Config(bos_token_id=2, eos_token_id=1),
+    "random-narrow": transformers.LlamaConfig(
+        bos_token_id=2, eos_token_id=1, num_hidden_layers=26, vocab_size=20_000, **NARROW
+    ),
+}
 if torch.cuda.is_available():
     RANDOM["random-2b"] = transformers.Gemma2Config()
 EVERYWHERE = slice(None)
@@ -36,7 +44,12 @@ def save_random(folder, config):
 @pytest.fixture(scope="module", params=[*MODELS, *RANDOM])
 def lab(request, tmp_path_factory):
     name = request.param
-    return circuit_claims.load(MODELS.get(name) or save_random(tmp_path_factory.mktemp(name), RANDOM[name]))
+    lab = circuit_claims.load(MODELS.get(name) or save_random(tmp_path_factory.mktemp(name), RANDOM[name]))
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "random-narrow":  # a GPU takes torch's own products
+            patch.setattr(network, "speed_up_products", lambda model: None)
+        lab.engine()
+    return lab
 
 
 @pytest.fixture(scope="module")
