@@ -142,7 +142,8 @@ def test_tool(script, timed, report, tmp_path, command):
 )
 def test_without_a_model(script, timed, report, tmp_path, command):
     words = command.format(record=real_record(tmp_path), out=tmp_path).split()
-    took, _ = timed(lambda: run(CLI, *words), rounds=3)
+    code = int(command.startswith("verify --subject={record}"))  # its features were chosen by their effect
+    took, _ = timed(lambda: run(CLI, *words, codes=(code,)), rounds=3)
     report(seconds=took, scripts=took / script)
 
 
