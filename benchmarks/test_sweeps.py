@@ -82,15 +82,26 @@ def test_python_calls_for_each_further_edit(narrow, benchmark, report, monkeypat
     report(sweep=(sweeps[1] - sweeps[0]) / 12000, measure=(measures[1] - measures[0]) / 12000)
 
 
-class Operators(TorchDispatchMode):
+class Counting(TorchDispatchMode):
+    """Shows `count` the operators that really run. In inference mode, those made of others arrive whole."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        with self:
+            result = operator.decompose(*args, **kwargs or {})
+        if result is NotImplemented:
+            result = operator(*args, **kwargs or {})
+            self.count(operator, (*args, result))
+        return result
+
+
+class Operators(Counting):
     """Counts those that compute something, and apart from them those that only make a view."""
 
     computing = views = 0
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+    def count(self, operator, _):
         self.views += operator.is_view
         self.computing += not operator.is_view
-        return operator(*args, **kwargs or {})
 
 
 def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
@@ -105,19 +116,17 @@ def test_operators_for_20000_edits(request, benchmark, report, monkeypatch):
     report(operators=counted.computing, further_views=counted.views)
 
 
-class Traffic(TorchDispatchMode):
+class Traffic(Counting):
     """Adds up the bytes that operators read and write in tensors of this width. A gather reads few of them."""
 
     def __init__(self, width):
         super().__init__()
         self.width, self.bytes = width, 0
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
+    def count(self, operator, values):
         if not operator.is_view and operator.overloadpacket.__name__ not in ("gather", "mm", "new_empty"):
-            tensors = [t for t in (*args, result) if isinstance(t, torch.Tensor) and t.dim() > 1]
+            tensors = [t for t in values if isinstance(t, torch.Tensor) and t.dim() > 1]
             self.bytes += sum(t.nbytes for t in tensors if t.shape[1:].numel() == self.width)
-        return result
 
 
 def test_passes_over_the_logits(tmp_path, benchmark, report):
