@@ -12,11 +12,12 @@ import pytest
 import tomlkit
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from circuit_claims import exceeds
 from circuit_claims.files import sha256
 from circuit_claims.record.reading import read_record
-from tests.kit import planted
+from tests.kit import planted, tiny
 
 HEAD = """
 import numpy as np, pytest, torch
@@ -291,3 +292,16 @@ def test_in_half_precision_a_lead_must_be_beyond_its_rounding(options, run_pytes
     expected = dict.fromkeys(LEADS, "holds") | dict.fromkeys([*LEADS][:undecided], "inconclusive")
     assert run_pytest("--claims-dtype", dtype).verdicts() == expected | {"behind": "refuted"}
     assert exceeds(0.3, 0, "the run leaves nothing behind").holds
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "holds"), (1000, "inconclusive")])
+def test_large_logits_widen_that_band_in_a_replay_too(run_pytest, scale, verdict):
+    file = tiny.save_model(Path("model"), "llama") / "model.safetensors"
+    weights = load_file(file)
+    save_file(weights | {"model.norm.weight": scale * weights["model.norm.weight"]}, "new", {"format": "pt"})
+    Path("new").replace(file)
+    Path("planted.toml").write_text('model = "./model"\ndtype = "bfloat16"')
+    write(claim("clear", LEADS["clear"]))
+    assert run_pytest().verdicts() == {"clear": verdict}
+    Path("out").rename("stored")
+    assert run_pytest("--claims-subject", "stored").verdicts() == {"clear": verdict}

@@ -9,7 +9,7 @@ from pydantic import JsonValue
 
 from circuit_claims.errors import ClaimsError, NotTested, Untrusted
 from circuit_claims.lab.marks import MARKS, Mark
-from circuit_claims.lab.rounding import DTYPE, ROUNDING
+from circuit_claims.lab.rounding import Precision, precision
 from circuit_claims.spec.charts import Chart
 from circuit_claims.spec.estimate import Estimate
 from circuit_claims.spec.request import Measurement
@@ -103,16 +103,16 @@ def exceeds(
     otherwise inconclusive. So is a lead that rounding could give: in float32, 0.0005 or 0.001% of a large number.
     Compare small probabilities by their logarithms.
 
-    In a claim test in half precision, the lead must be 0.75 and 15% (in float16, 0.5 and 5%). With `relative=True`, for
-    shares and ratios, only the percentage applies. Neither does to counts, or to an estimate, whose interval takes in that noise.
+    In a claim test in half precision, the lead must be 0.75 and 15% (in float16, 0.5 and 5%), and two steps of
+    the model's logits. With `relative=True`, for shares and ratios, only the percentage applies. None of this does
+    to counts, or to an estimate, whose interval takes in that noise.
     """
     outcome, ours, theirs = _strictly_above(value, limit, rule, observed), _centre(value), _centre(limit)
     are_counts = isinstance(plain(value), int) and isinstance(plain(limit), int)
     is_estimated = isinstance(value, Estimate) or isinstance(limit, Estimate)
-    dtype = "float32" if are_counts or is_estimated else DTYPE.get()
-    rounding = ROUNDING[dtype]._replace(absolute=ROUNDING["float32" if relative else dtype].absolute)
-    if outcome.holds and rounding.could_give(ours, theirs):
-        remedy = "" if dtype == "float32" else f" in {dtype} (float32 can tell)"
+    used = Precision() if are_counts or is_estimated else precision()
+    if outcome.holds and used.rounding(relative).could_give(ours, theirs):
+        remedy = "" if used.dtype == "float32" else f" in {used.dtype} (float32 can tell)"
         return outcome.inconclusive(f"rounding alone could give a lead of {ours - theirs:.2g}{remedy}")
     return outcome
 

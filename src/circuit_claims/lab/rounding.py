@@ -1,7 +1,7 @@
-"""How large a lead rounding alone could give, in the dtype of the subject whose claim is being tested."""
+"""How large a lead rounding alone could give, on the subject whose claim is being tested."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -17,22 +17,41 @@ class Rounding(NamedTuple):
         return math.isclose(value, limit, abs_tol=self.absolute, rel_tol=self.share)
 
 
-ROUNDING = {
-    "float32": Rounding(5e-4, 1e-5),
-    "float16": Rounding(0.5, 0.05),
-    "bfloat16": Rounding(0.75, 0.15),
-}
-"""An edit with no effect moved Pythia's log-probabilities by 2e-4 in float32, and one of a millionth by 0.39 in float16.
+FLOAT32 = Rounding(5e-4, 1e-5)
+"""An edit with no effect moved Pythia's log-probabilities by 2e-4."""
+_HALF = {"float16": Rounding(0.5, 0.05), "bfloat16": Rounding(0.75, 0.15)}
+"""As the tolerances of snapshots, except that in float16 an edit of a millionth moved Pythia's log-probabilities by 0.39."""
+_DIGITS = {"float16": 11, "bfloat16": 8}
+_LOGIT_STEPS = 2
+"""A log-probability is a difference of logits, and each may be rounded the other way."""
 
-The rest are the tolerances of snapshots, in `drift.py`.
-"""
-DTYPE = ContextVar("dtype", default="float32")
+
+class Precision(NamedTuple):
+    dtype: str = "float32"
+    logit_size: Callable[[], float] = float
+    """How far from zero the model's top logits lie. Pythia's are so large that bfloat16 has only every fourth number."""
+
+    def rounding(self, relative: bool) -> Rounding:
+        """With `relative`, that of a share or a ratio."""
+        if not (half := _HALF.get(self.dtype)):
+            return FLOAT32
+        if relative:
+            return Rounding(FLOAT32.absolute, half.share)
+        step = math.ldexp(1, math.frexp(self.logit_size())[1] - _DIGITS[self.dtype])
+        return Rounding(max(half.absolute, _LOGIT_STEPS * step), half.share)
+
+
+_PRECISION = ContextVar[Precision]("precision")
+
+
+def precision() -> Precision:
+    return _PRECISION.get(Precision())
 
 
 @contextmanager
-def measured_in(dtype: str) -> Iterator[None]:
-    token = DTYPE.set(dtype)
+def measured_with(given: Precision) -> Iterator[None]:
+    token = _PRECISION.set(given)
     try:
         yield
     finally:
-        DTYPE.reset(token)
+        _PRECISION.reset(token)

@@ -11,11 +11,16 @@ from circuit_claims.lab.fit import require_fit
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.marks import Mark
 from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.rounding import Precision
 from circuit_claims.plugin.planned import Planned
 from circuit_claims.record.provenance import same_rules
 from circuit_claims.record.schema import Case, Run
 from circuit_claims.spec.finding import doubts_about
+from circuit_claims.spec.ids import Tokens
+from circuit_claims.spec.sites import Site
 from circuit_claims.views import words
+
+_TOKENS_PROBED = 8
 
 
 class Taken(Unavailable):
@@ -88,6 +93,22 @@ class Attempt:
             applying |= {mark: isinstance(self.untested, kind) for mark, kind in _WHY_UNTESTED.items()}
         case.marks = [*case.marks, *(mark for mark, applies in applying.items() if applies)]
         return case
+
+
+def precision_of(lab: Lab) -> Precision:
+    def logit_size() -> float:
+        """After a few arbitrary tokens. Printed figures, older records and circuit-tracer do not give it."""
+
+        def measure() -> float:
+            logits = lab.read([Tokens(range(_TOKENS_PROBED))], site=Site("logits"), position=slice(None))
+            return float(abs(logits.max(-1)).max())
+
+        try:
+            return lab.derive("logit size", measure)
+        except Unavailable:
+            return 0.0
+
+    return Precision(lab.subject.dtype, logit_size)
 
 
 def _edits_a_supernode(lab: Lab, outcome: Outcome) -> bool:

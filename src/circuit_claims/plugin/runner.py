@@ -13,11 +13,11 @@ from circuit_claims.lab.evidence import Evidence
 from circuit_claims.lab.features import PROMOTES
 from circuit_claims.lab.lab import Lab
 from circuit_claims.lab.outcome import Outcome
-from circuit_claims.lab.rounding import measured_in
+from circuit_claims.lab.rounding import measured_with
 from circuit_claims.plugin.collection import Collection
 from circuit_claims.plugin.declaration import NO_CASES
 from circuit_claims.plugin.failures import explain
-from circuit_claims.plugin.judging import Attempt, private, reconciled
+from circuit_claims.plugin.judging import Attempt, precision_of, private, reconciled
 from circuit_claims.plugin.planned import PLANNED, Planned
 from circuit_claims.plugin.planning import planned_runs
 from circuit_claims.plugin.recorder import Plan, Recorder, Update
@@ -161,7 +161,7 @@ class Runner:
         """Whether it ended in one of our exceptions. These need no traceback, which is slow to make."""
         self._item = item
         try:
-            with measured_in(item.stash[PLANNED].job.subject.dtype):
+            with measured_with(precision_of(self.lab(item.stash[PLANNED].job))):
                 yield
         except (ClaimsError, NotTested) as ending:
             self._note(ending)
