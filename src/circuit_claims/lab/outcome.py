@@ -103,9 +103,10 @@ def exceeds(
     otherwise inconclusive. So is a lead that rounding could give: in float32, 0.0005 or 0.001% of a large number.
     Compare small probabilities by their logarithms.
 
-    In a claim test in half precision, the lead must be 0.75 and 15% (in float16, 0.5 and 5%), and two steps of
-    the model's logits. With `relative=True`, for shares and ratios, only the percentage applies. None of this does
-    to counts, or to an estimate, whose interval takes in that noise.
+    A claim test in bfloat16 needs a larger lead: over 0.75, over 15% of the larger number, and over twice the gap between
+    neighbouring values of the model's top logits. In float16 the first two are 0.5 and 5%. For shares and ratios, give
+    `relative=True`, which asks only for the percentage. Two integers, an estimate, and any call outside a claim test are
+    held to float32's lead alone.
     """
     outcome, ours, theirs = _strictly_above(value, limit, rule, observed), _centre(value), _centre(limit)
     are_counts = isinstance(plain(value), int) and isinstance(plain(limit), int)
