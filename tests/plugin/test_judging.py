@@ -279,14 +279,14 @@ LEADS = {
     "large-numbers": 'exceeds(100.0, 98.0, "it leads")',
     "among-others": 'every([exceeds(9.0, 1, ""), exceeds(0.3, 0, "")], ["a", "b"], "both lead")',
     "slight-share": 'exceeds(0.51, 0.5, "it is most", relative=True)',
+    "whole-numbers": 'exceeds(lab.derive("after", lambda: 129.0), lab.derive("before", lambda: 128.0), "r")',
     "clear": 'exceeds(-2.0, -3.0, "it leads")',
     "share": 'exceeds(0.8, 0.5, "it is most", relative=True)',
-    "count": 'exceeds(np.int64(21), 20, "there are more")',
     "estimate": 'exceeds(mean(np.linspace(0.05, 0.15, 50)), 0, "it leads")',
 }
 
 
-@pytest.mark.parametrize(("dtype", "undecided"), [("bfloat16", 4), ("float16", 4), ("float32", 0)])
+@pytest.mark.parametrize(("dtype", "undecided"), [("bfloat16", 5), ("float16", 5), ("float32", 0)])
 def test_in_half_precision_a_lead_must_be_beyond_its_rounding(options, run_pytest, dtype, undecided):
     write(*(claim(name, lead) for name, lead in LEADS.items()), claim("behind", 'exceeds(1.0, 1.1, "no")'))
     expected = dict.fromkeys(LEADS, "holds") | dict.fromkeys([*LEADS][:undecided], "inconclusive")

@@ -105,13 +105,12 @@ def exceeds(
 
     A claim test in bfloat16 needs a larger lead: over 0.75, over 15% of the larger number, and over twice the gap between
     neighbouring values of the model's top logits. In float16 the first two are 0.5 and 5%. For shares and ratios, give
-    `relative=True`, which asks only for the percentage. Two integers, an estimate, and any call outside a claim test are
-    held to float32's lead alone.
+    `relative=True`, which asks only for the percentage. An estimate, and any call outside a claim test, are held to
+    float32's lead alone.
     """
     outcome, ours, theirs = _strictly_above(value, limit, rule, observed), _centre(value), _centre(limit)
-    are_counts = isinstance(plain(value), int) and isinstance(plain(limit), int)
     is_estimated = isinstance(value, Estimate) or isinstance(limit, Estimate)
-    used = Precision() if are_counts or is_estimated else precision()
+    used = Precision() if is_estimated else precision()
     if outcome.holds and used.rounding(relative).could_give(ours, theirs):
         remedy = "" if used.dtype == "float32" else f" in {used.dtype} (float32 can tell)"
         return outcome.inconclusive(f"rounding alone could give a lead of {ours - theirs:.2g}{remedy}")
