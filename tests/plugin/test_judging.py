@@ -280,13 +280,14 @@ LEADS = {
     "among-others": 'every([exceeds(9.0, 1, ""), exceeds(0.3, 0, "")], ["a", "b"], "both lead")',
     "slight-share": 'exceeds(0.51, 0.5, "it is most", relative=True)',
     "whole-numbers": 'exceeds(lab.derive("after", lambda: 129.0), lab.derive("before", lambda: 128.0), "r")',
+    "gain-in-a-share": 'exceeds(0.004, 0, "it rises", relative=True)',
     "clear": 'exceeds(-2.0, -3.0, "it leads")',
     "share": 'exceeds(0.8, 0.5, "it is most", relative=True)',
     "estimate": 'exceeds(mean(np.linspace(0.05, 0.15, 50)), 0, "it leads")',
 }
 
 
-@pytest.mark.parametrize(("dtype", "undecided"), [("bfloat16", 5), ("float16", 5), ("float32", 0)])
+@pytest.mark.parametrize(("dtype", "undecided"), [("bfloat16", 6), ("float16", 6), ("float32", 0)])
 def test_in_half_precision_a_lead_must_be_beyond_its_rounding(options, run_pytest, dtype, undecided):
     write(*(claim(name, lead) for name, lead in LEADS.items()), claim("behind", 'exceeds(1.0, 1.1, "no")'))
     expected = dict.fromkeys(LEADS, "holds") | dict.fromkeys([*LEADS][:undecided], "inconclusive")
@@ -301,7 +302,8 @@ def test_large_logits_widen_that_band_in_a_replay_too(run_pytest, scale, verdict
     save_file(weights | {"model.norm.weight": scale * weights["model.norm.weight"]}, "new", {"format": "pt"})
     Path("new").replace(file)
     Path("planted.toml").write_text('model = "./model"\ndtype = "bfloat16"')
-    write(claim("clear", LEADS["clear"]))
-    assert run_pytest().verdicts() == {"clear": verdict}
+    expected = dict.fromkeys(["clear", "share"], verdict)
+    write(*(claim(name, LEADS[name]) for name in expected))
+    assert run_pytest().verdicts() == expected
     Path("out").rename("stored")
-    assert run_pytest("--claims-subject", "stored").verdicts() == {"clear": verdict}
+    assert run_pytest("--claims-subject", "stored").verdicts() == expected

@@ -105,13 +105,14 @@ def exceeds(
 
     A claim test in bfloat16 needs a larger lead: over 0.75, over 15% of the larger number, and over twice the gap between
     neighbouring values of the model's top logits. In float16 the first two are 0.5 and 5%. For shares and ratios, give
-    `relative=True`, which asks only for the percentage. An estimate, and any call outside a claim test, are held to
+    `relative=True`, which drops the first if both numbers are above zero. Two numbers under 1 could be probabilities, so
+    their log-odds must then differ by twice that gap. An estimate, and any call outside a claim test, are held to
     float32's lead alone.
     """
     outcome, ours, theirs = _strictly_above(value, limit, rule, observed), _centre(value), _centre(limit)
     is_estimated = isinstance(value, Estimate) or isinstance(limit, Estimate)
     used = Precision() if is_estimated else precision()
-    if outcome.holds and used.rounding(relative).could_give(ours, theirs):
+    if outcome.holds and used.could_give(ours, theirs, relative):
         remedy = "" if used.dtype == "float32" else f" in {used.dtype} (float32 can tell)"
         return outcome.inconclusive(f"rounding alone could give a lead of {ours - theirs:.2g}{remedy}")
     return outcome

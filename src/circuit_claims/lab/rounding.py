@@ -31,14 +31,22 @@ class Precision(NamedTuple):
     logit_size: Callable[[], float] = float
     """How far from zero the model's top logits lie. Pythia's are so large that bfloat16 has only every fourth number."""
 
-    def rounding(self, relative: bool) -> Rounding:
-        """With `relative`, that of a share or a ratio."""
+    def could_give(self, value: float, limit: float, relative: bool) -> bool:
+        """With `relative`, they are shares or ratios. Only two that are above zero have a size to go by."""
         if not (half := _HALF.get(self.dtype)):
-            return FLOAT32
-        if relative:
-            return Rounding(FLOAT32.absolute, half.share)
-        step = math.ldexp(1, math.frexp(self.logit_size())[1] - _DIGITS[self.dtype])
-        return Rounding(max(half.absolute, _LOGIT_STEPS * step), half.share)
+            return FLOAT32.could_give(value, limit)
+        steps = _LOGIT_STEPS * math.ldexp(1, math.frexp(self.logit_size())[1] - _DIGITS[self.dtype])
+        if not relative or min(value, limit) <= 0:
+            return Rounding(max(half.absolute, steps), half.share).could_give(value, limit)
+        could_be_probabilities = max(value, limit) < 1
+        return Rounding(FLOAT32.absolute, half.share).could_give(value, limit) or (
+            could_be_probabilities and abs(_log_odds(value) - _log_odds(limit)) <= steps
+        )
+
+
+def _log_odds(probability: float) -> float:
+    """It moves as far as the logit does."""
+    return math.log(probability / (1 - probability))
 
 
 _PRECISION = ContextVar[Precision]("precision")

@@ -28,7 +28,7 @@ def typical_strength(lab: Lab, group: str) -> float:
 def is_alive(lab: Lab, group: str) -> Outcome:
     strength = typical_strength(lab, group)
     rule = f"the {group} supernode fires on at least one of its own {words_of(lab).members}"
-    return exceeds(strength, 0, rule, f"mean {strength:.3g} on its own", relative=True)
+    return exceeds(strength, 0, rule, f"mean {strength:.3g} on its own")
 
 
 def fires(lab: Lab, baseline: Trial) -> Outcome:
