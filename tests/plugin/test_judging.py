@@ -12,12 +12,12 @@ import pytest
 import tomlkit
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 from circuit_claims import exceeds
 from circuit_claims.files import sha256
 from circuit_claims.record.reading import read_record
-from tests.kit import planted, tiny
+from tests.kit import planted
+from tests.kit.requests import needs_circuit_tracer
 
 HEAD = """
 import numpy as np, pytest, torch
@@ -295,15 +295,24 @@ def test_in_half_precision_a_lead_must_be_beyond_its_rounding(options, run_pytes
     assert exceeds(0.3, 0, "the run leaves nothing behind").holds
 
 
+@pytest.mark.parametrize("engine", ["fast", pytest.param("circuit-tracer", marks=needs_circuit_tracer)])
 @pytest.mark.parametrize(("scale", "verdict"), [(1, "holds"), (1000, "inconclusive")])
-def test_large_logits_widen_that_band_in_a_replay_too(run_pytest, scale, verdict):
-    file = tiny.save_model(Path("model"), "llama") / "model.safetensors"
-    weights = load_file(file)
-    save_file(weights | {"model.norm.weight": scale * weights["model.norm.weight"]}, "new", {"format": "pt"})
-    Path("new").replace(file)
-    Path("planted.toml").write_text('model = "./model"\ndtype = "bfloat16"')
+def test_large_logits_widen_that_band_in_a_replay_too(tiny_subject, run_pytest, engine, scale, verdict):
+    subject = tiny_subject("llama")
+    planted.damage(subject.model, "model", {"model.norm.weight": scale})
+    Path("planted.toml").write_text(
+        tomlkit.dumps({"model": "./model", "transcoders": subject.transcoders, "dtype": "bfloat16"})
+    )
     expected = dict.fromkeys(["clear", "share"], verdict)
     write(*(claim(name, LEADS[name]) for name in expected))
-    assert run_pytest().verdicts() == expected
+    assert run_pytest("--claims-engine", engine).verdicts() == expected
     Path("out").rename("stored")
     assert run_pytest("--claims-subject", "stored").verdicts() == expected
+
+
+def test_a_record_without_the_size_of_its_logits_gets_the_widest_band(options, run_pytest):
+    write(*(claim(name, 'Outcome(True, "it leads")') for name in ("clear", "vast")))
+    assert run_pytest("--claims-dtype", "bfloat16").verdicts() == {"clear": "holds", "vast": "holds"}
+    Path("out").rename("stored")
+    write(claim("clear", LEADS["clear"]), claim("vast", 'exceeds(-1.0, -10.0, "it leads")'))
+    assert run_pytest("--claims-subject", "stored").verdicts() == {"clear": "inconclusive", "vast": "holds"}

@@ -58,6 +58,10 @@ class Engine(ABC):
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> Sequence[Measurement | None]:
         """`among` are further answers that a prediction may be. They are recognised, but not scored."""
 
+    @abstractmethod
+    def logits(self, prompt: str) -> Float[Tensor, "position vocab"]:
+        """With no edit."""
+
     def thresholds(self, prompt: str, features: Sequence[Feature]) -> list[float]:
         """The pre-activation at which each feature starts to fire, at the prompt's last token."""
         self.dictionary.check(features)

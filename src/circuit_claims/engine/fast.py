@@ -35,6 +35,7 @@ from circuit_claims.spec.edits import Steer, Watch
 from circuit_claims.spec.ids import Tokens
 from circuit_claims.spec.position import Slice
 from circuit_claims.spec.request import Measurement, Request
+from circuit_claims.spec.sites import Site
 from circuit_claims.spec.subject import Subject
 
 _CPU_BYTES = 1 << 29
@@ -162,6 +163,11 @@ class FastEngine(Engine):
 
         with self.working("reading activations", len(runs)) as done:
             yield from self.in_batches(runs, run, done, further=0)
+
+    def logits(self, prompt: str) -> Float[Tensor, "position vocab"]:
+        watch = Watch(name="logits", sites=(Site("logits"),), position=Slice(None, None))
+        [read] = self.read([Request(prompt=prompt, watch=(watch,))])
+        return read.numbers.view(len(self.vocabulary.prompt(prompt)), -1)
 
     def trace(
         self, sequences: Sequence[Ids], layers: Collection[int], hooks: Sequence[str], last: bool = True

@@ -17,10 +17,12 @@ from circuit_claims.record.provenance import same_rules
 from circuit_claims.record.schema import Case, Run
 from circuit_claims.spec.finding import doubts_about
 from circuit_claims.spec.ids import Tokens
-from circuit_claims.spec.sites import Site
 from circuit_claims.views import words
 
-_TOKENS_PROBED = 8
+_PROBE = Tokens(range(8))
+"""Arbitrary tokens, after which the size of the logits is read."""
+_LARGEST_LOGITS = 1000.0
+"""Pythia's, which are the largest that we know. They are assumed of a record that does not have its model's."""
 
 
 class Taken(Unavailable):
@@ -96,17 +98,16 @@ class Attempt:
 
 
 def precision_of(lab: Lab) -> Precision:
+    def measure() -> float:
+        size = lab.engine().logits(_PROBE).amax(-1).abs().max()
+        lab.describe([])
+        return float(size)
+
     def logit_size() -> float:
-        """After a few arbitrary tokens. Printed figures, older records and circuit-tracer do not give it."""
-
-        def measure() -> float:
-            logits = lab.read([Tokens(range(_TOKENS_PROBED))], site=Site("logits"), position=slice(None))
-            return float(abs(logits.max(-1)).max())
-
         try:
             return lab.derive("logit size", measure)
         except Unavailable:
-            return 0.0
+            return _LARGEST_LOGITS
 
     return Precision(lab.subject.dtype, logit_size)
 

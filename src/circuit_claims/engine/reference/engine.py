@@ -107,6 +107,10 @@ class ReferenceEngine(Engine):
                 bar.update()
         return measurements
 
+    def logits(self, prompt: str) -> Float[Tensor, "position vocab"]:
+        logits: Tensor = self.covering(()).get_activations(self.tokens(prompt))[0]
+        return logits[0]
+
     def interventions(self, request: Request, clean: dict[Ids, Activations]) -> list[Intervention]:
         """`clean` holds the activations of prompts without edits, and gains those that it lacks."""
         runs, interventions = self.resolve([request]), []
