@@ -77,19 +77,21 @@ class Script:
                 found.append(self._difference(tokens[runs[some, 2]], answers[runs[some, 2]]))
         return torch.cat(found).view(len(heads), -1).T
 
-    def steered(self, tokens, layer, vector, count):
-        """The ids of `count` new tokens, with the vector added to an MLP's output from each prompt's last token on."""
+    def steered(self, tokens, layer, vector, count, end):
+        """The ids of up to `count` new tokens, with the vector added to an MLP's output from each prompt's last token on."""
 
         def add(_, __, output):
             output[:, -1] += vector
 
         block = self.blocks[layer]
         with getattr(block, "post_feedforward_layernorm", block.mlp).register_forward_hook(add):
-            found, cache = [], None
+            found, cache, ended = [], None, False
             for _ in range(count):
                 output = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
                 tokens, cache = output.logits.argmax(-1), output.past_key_values
                 found.append(tokens)
+                if (ended := ended | (tokens == end)).all():
+                    break
         return torch.cat(found, 1)
 
     def loss(self, tokens, head):

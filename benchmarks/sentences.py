@@ -18,6 +18,16 @@ _OPENINGS, _PLACES = (
 WORDS = _OPENINGS + [
     f" {word}" for word in [*_NAMES.split(), *_PLACES, "and", "went", "to", "the", "gave", "a", "drink"]
 ]
+_STARTS = [
+    "{} opened the letter from {}, and",
+    "According to {} and {}, the experiment",
+    "The recipe that {} gave to {} begins with",
+    "Dear {}, I met {} last week and",
+    "{} asked {} why rivers flood. The reason is",
+    "In the final, {} passed to {}, who",
+    "The company that {} founded with {} makes",
+    "{} never agreed with {} about",
+]
 _seeds = count()
 
 
@@ -39,6 +49,12 @@ def indirect_objects(size, donor="subject"):
         pairs.donors.append(template.format(*((a, b, b) if donor == "subject" else others)))
         pairs.answers.append([f" {b}", f" {a}"])
     return pairs
+
+
+def openings(size):
+    """Beginnings of sentences, for a model to go on with."""
+    draw = random.Random(next(_seeds))
+    return [start.format(*draw.sample(_NAMES.split(), 2)) for start in draw.sample(_STARTS, size)]
 
 
 def unrelated(size, length):

@@ -14,7 +14,7 @@ import transformers
 
 import circuit_claims
 from benchmarks.scripts import Script
-from benchmarks.sentences import WORDS, answer_ids, ids, indirect_objects, unrelated
+from benchmarks.sentences import WORDS, answer_ids, ids, indirect_objects, openings, unrelated
 from circuit_claims import Patch, Site, Steer
 from circuit_claims.engine.forward import network
 from circuit_claims.models.device import choose_device
@@ -60,12 +60,12 @@ def script(lab):
 
 @pytest.fixture
 def race(report, benchmark):
-    """The two take turns on new inputs, for three rounds or ten seconds. The best time of each counts."""
+    """The two take turns on new inputs, for five rounds or fifteen seconds. The median of their ratios counts."""
 
     def run(inputs, ours, theirs, tolerance=1e-3, every=1):
         """A script that takes a pass for each of many heads is timed on `every` so many, and its time multiplied."""
         times = []
-        while len(times) < 3 and np.sum(times) < 10:
+        while len(times) < 5 and np.sum(times) < 15:
             given, start = inputs(), time.perf_counter()
             found, between = ours(given), time.perf_counter()
             with torch.inference_mode():
@@ -80,8 +80,8 @@ def race(report, benchmark):
             else:
                 assert found == expected
         benchmark.pedantic(lambda: None)  # so that the figures are saved with the others
-        best = np.min(times, 0)
-        report(seconds=best[0], times_the_script=every * best[1] / best[0])
+        mine, scripts = np.transpose(times)
+        report(seconds=np.median(mine), times_the_script=every * np.median(scripts / mine))
 
     return run
 
@@ -109,22 +109,40 @@ def test_patching_heads(lab, script, race, position, donor):
     )
 
 
-@pytest.mark.parametrize(
-    ("prompts", "length", "new"), [(16, 10, 40), (1, 10, 40), (64, 10, 10), (4, 300, 100)]
-)
-def test_steered_text(lab, script, race, prompts, length, new):
+def steered(lab, script, new):
+    """Ours and the script's, each a function of the prompts."""
     engine, layer = lab.engine(), lab.shape.layers // 2
-    vector = torch.randn(lab.shape.width, generator=torch.manual_seed(0))
-    steer, end = (
-        Steer(layer=layer, vector=vector.tolist(), lasting=True),
-        engine.vocabulary.tokenizer.eos_token,
+    vector, tokenizer = (
+        torch.randn(lab.shape.width, generator=torch.manual_seed(0)),
+        engine.vocabulary.tokenizer,
     )
+    steer = Steer(layer=layer, vector=vector.tolist(), lasting=True)
 
     def theirs(given):
-        written = script.steered(ids(lab, given), layer, vector.to(engine.device), new).tolist()
-        return [engine.vocabulary.continuation(tuple(each)).partition(end)[0] for each in written]
+        written = script.steered(
+            ids(lab, given), layer, vector.to(engine.device), new, tokenizer.eos_token_id
+        )
+        texts = (engine.vocabulary.continuation(tuple(each)) for each in written.tolist())
+        return [text.partition(tokenizer.eos_token)[0] for text in texts]
 
-    race(partial(unrelated, prompts, length), lambda given: lab.generate(given, steer, tokens=new), theirs)
+    return lambda given: lab.generate(given, steer, tokens=new), theirs
+
+
+@pytest.mark.parametrize(("prompts", "length", "new"), [(16, 10, 40), (64, 10, 10), (4, 300, 100)])
+def test_steered_text(lab, script, race, prompts, length, new):
+    race(partial(unrelated, prompts, length), *steered(lab, script, new))
+
+
+@pytest.mark.parametrize("new", [10, 40])
+def test_steered_text_of_one_prompt_at_a_time(lab, script, race, new):
+    """Guessing ahead gains where a text repeats itself, so these are English, and all of them count."""
+    race(
+        partial(openings, 8),
+        *(
+            lambda given, write=write: [write([each]) for each in given]
+            for write in steered(lab, script, new)
+        ),
+    )
 
 
 @pytest.mark.parametrize(("texts", "length"), [(2, 200), (1, 20), (4, 1000)])
