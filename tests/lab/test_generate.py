@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import circuit_claims
-from circuit_claims import ClaimsError, Edit, NotTested, Patch, Steer
+from circuit_claims import ClaimsError, Edit, NotTested, Patch, Request, Steer, Tokens
+from circuit_claims.engine.methods import generation
+from circuit_claims.engine.methods.guesses import guess
 from tests.kit import tiny
 from tests.kit.plain import modules, plain
 
@@ -74,6 +76,73 @@ def test_edits_that_last_and_edits_that_do_not(lab, kind):
             expected.append(text(lab, greedy(lab, model, PROMPT)))
         assert lab.generate(PROMPT, edit, tokens=TOKENS, attention="free") == expected[-1]
     assert len(set(expected)) == 3
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guessed"),
+    [
+        ((1, 2, 3), ()),
+        ((1, 2, 3, 4, 1), (2, 3)),
+        ((1, 2, 3, 9, 2, 4, 1, 2), (3, 9, 2, 4)),
+        ((7, 7, 7, 7), (7,) * 5),
+        ((55_296, 262_143, 55_296), (262_143, 55_296)),
+    ],
+)
+def test_a_guess_is_what_followed_the_longest_ending_before(tokens, guessed):
+    assert guess(tokens, 5) == guessed
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        Steer(layer=1, vector=VECTOR / 30, lasting=True),
+        Patch(heads=[(1, 1)], donor=DONOR, scale=20, lasting=True),
+        Edit(features=[(1, i) for i in NEURONS], value=40),
+    ],
+    ids=["steer", "donor", "once"],
+)
+def test_right_guesses_save_passes_and_wrong_ones_change_nothing(lab, monkeypatch, edit):
+    engine, requests = lab.engine(), [Request(prompt=each, edits=[edit]) for each in (PROMPT, "some more")]
+    monkeypatch.setattr(engine.vocabulary, "continuation", lambda tokens: " ".join(map(str, tokens)))
+
+    def written(guessing):
+        monkeypatch.setattr(generation, "guess", guessing)
+        passes = []
+        with engine.network.decoder.register_forward_pre_hook(lambda *_: passes.append(1)):
+            return [each.text for each in generation.generate(engine, requests, 20)], len(passes)
+
+    texts, passes = written(lambda *_: ())
+    prompts = [engine.vocabulary.prompt(request.prompt) for request in requests]
+    wholes = [(*prompt, *map(int, text.split())) for prompt, text in zip(prompts, texts, strict=True)]
+
+    def right_twice_and_then_wrong(tokens, most):
+        [whole] = [each for each in wholes if each[: len(tokens)] == tokens]
+        return (*whole[len(tokens) :][:2], 5, 6)[: max(0, most)]
+
+    found, fewer = written(right_twice_and_then_wrong)
+    assert found == texts
+    assert fewer == passes if isinstance(edit, Patch) else fewer < passes
+
+
+def test_an_edit_that_would_act_only_at_a_wrong_guess_is_idle(options, monkeypatch):
+    lab = circuit_claims.load("planted.toml")
+    monkeypatch.setattr(generation, "guess", lambda _, most: lab.engine().vocabulary.encode(" Delhi:")[:most])
+    edit = Edit(features=lab.supernode("India"), scale=-2, lasting=True)
+    requests = [Request(prompt=prompt, edits=[edit]) for prompt in ("in Leeds:", "in Delhi:")]
+    written = generation.generate(lab.engine(), requests, 10)
+    assert [each.measurement.idle_edits for each in written] == [(0,), ()]
+
+
+def test_no_guess_runs_past_the_models_last_position(tmp_path, monkeypatch):
+    folder = tiny.save_model(tmp_path / "model", "gpt2", n_positions=16, tie_word_embeddings=False)
+    prompt = Tokens(range(70, 80))
+    lab = circuit_claims.load(folder, device="cpu")
+    tokens = greedy(lab, plain(lab.engine()), prompt, 2)
+    assert tokens[-1] != tokens[-2]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens[-1]}))
+    monkeypatch.setattr(generation, "guess", lambda _, most: (5,) * most)
+    expected = lab.engine().vocabulary.continuation((tokens[-2],))
+    assert circuit_claims.load(folder, device="cpu").generate(prompt, tokens=30) == expected
 
 
 def test_text_stops_at_a_token_that_only_the_generation_config_names(lab):

@@ -1,18 +1,22 @@
-"""Greedy continuations, a token at a time for all prompts together, with keys and values kept between tokens."""
+"""Greedy continuations, for all prompts together, with keys and values kept between tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.fast import FastEngine
+from circuit_claims.engine.methods.guesses import guess
 from circuit_claims.engine.readout.answers import Query, Step
 from circuit_claims.models.checkpoint import Checkpoint
-from circuit_claims.models.config import read_settings
+from circuit_claims.models.config import most_positions, read_settings
 from circuit_claims.models.tokens import Ids
 from circuit_claims.spec.request import Measurement, Request
 
 _STEPS_KEPT = 16
 """More than nearly any first word takes."""
+_CHEAP_ROWS = 24
+"""A pass of so few rows spends much of its time on reading the weights. Guesses may fill it up to this."""
 
 
 class Generated(NamedTuple):
@@ -26,37 +30,71 @@ def generate(engine: FastEngine, requests: Sequence[Request], most: int) -> list
     runs, ends = engine.resolve(requests), _end_tokens(engine.checkpoint)
 
     def run(some: slice) -> list[Generated]:
-        batch, texts = engine.batch(runs[some]), [Ids()] * len(requests[some])
-        going, known = list(range(len(texts))), dict[Query, Step]()
-
-        def ask(queries: list[Query]) -> list[Step]:
-            """The first word is read from the steps that the text has taken already."""
-            new = [query for query in queries if query not in known]
-            found = dict(zip(new, batch.ask(new, top=1) if new else (), strict=True))
-            known.update({query: step for query, step in found.items() if len(query.tokens) < _STEPS_KEPT})
-            return [known.get(query) or found[query] for query in queries]
-
-        for _ in range(most):
-            if not going:
-                break
-            steps = ask([Query(run, texts[run], wanted=()) for run in going])
-            chosen = {
-                run: step.ids[0] for run, step in zip(going, steps, strict=True) if step.ids[0] not in ends
-            }
-            for run in (going := list(chosen)):
-                texts[run] += (chosen[run],)
-            done(len(texts))
-        idle, read = batch.idle_edits(), engine.reader().read(requests[some], ask)
+        batch = engine.batch(runs[some])
+        writer = _Writer(batch, most, ends)
+        while writer.going:
+            done(writer.advance())
+        idle, read = batch.idle_edits(), engine.reader().read(requests[some], writer.ask)
         return [
             Generated(
                 engine.vocabulary.continuation(tokens),
                 request.answered(**first, activations={}, idle_edits=its),
             )
-            for request, tokens, first, its in zip(requests[some], texts, read, idle, strict=True)
+            for request, tokens, first, its in zip(requests[some], writer.texts, read, idle, strict=True)
         ]
 
     with engine.working("generating", most * len(requests)) as done:
         return list(chain.from_iterable(engine.in_batches(runs, run, lambda _: None, further=most)))
+
+
+class _Writer:
+    """The texts of one batch."""
+
+    def __init__(self, batch: Batch, most: int, ends: Collection[int]) -> None:
+        self._batch, self._most, self._ends = batch, most, ends
+        self._prompts = [batch.runs.sequences[prompt] for prompt in batch.runs.prompts.tolist()]
+        self._positions = most_positions(batch.network.config)
+        self._has_idle_edits = list(map(bool, batch.idle_edits()))
+        self._known: dict[Query, Step] = {}
+        self.texts = [Ids()] * len(batch.runs)
+        self.going = list(range(len(batch.runs)))
+
+    def ask(self, queries: list[Query]) -> list[Step]:
+        """The first word is read from the steps that the text has taken already."""
+        new = [query for query in queries if query not in self._known]
+        found = dict(zip(new, self._batch.ask(new, top=1) if new else (), strict=True))
+        self._known |= {query: step for query, step in found.items() if len(query.tokens) < _STEPS_KEPT}
+        return [self._known.get(query) or found[query] for query in queries]
+
+    def advance(self) -> int:
+        """By one pass. Gives the number of tokens that are no longer to be written."""
+        before, queries = self._to_write(), []
+        for run in self.going:
+            guessed = self._guess(run)
+            queries += [Query(run, self.texts[run] + guessed[:n], ()) for n in range(len(guessed) + 1)]
+        ended = set()
+        for (run, tokens, _), step in zip(queries, self.ask(queries), strict=True):
+            if tokens == self.texts[run]:  # so every guess before this one was right
+                if step.ids[0] in self._ends:
+                    ended.add(run)
+                else:
+                    self.texts[run] += (step.ids[0],)
+        self.going = [run for run in self.going if run not in ended and len(self.texts[run]) < self._most]
+        return before - self._to_write()
+
+    def _to_write(self) -> int:
+        return sum(self._most - len(self.texts[run]) for run in self.going)
+
+    def _guess(self, run: int) -> Ids:
+        """Nothing for the first token, which takes no pass, or beside a donor, whose own text takes one for each.
+
+        Nor while an edit may be idle: it must not seem to have acted because of a wrong guess.
+        """
+        prompt, text = self._prompts[run], self.texts[run]
+        if not text or self._batch.plan.answers or self._has_idle_edits[run]:
+            return ()
+        room = int(min(self._most - 1, self._positions - len(prompt))) - len(text)
+        return guess(prompt + text, min(room, _CHEAP_ROWS // len(self.going) - 1))
 
 
 def _end_tokens(checkpoint: Checkpoint) -> set[int]:
