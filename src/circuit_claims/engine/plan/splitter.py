@@ -57,7 +57,7 @@ class Splitter:
         own = self._own_before[start:] - self._own_before[start]
         shared, seen = _Shared(), set[int]()
         # The runs before `fits` need no further clean tokens, and have room.
-        fits, clean = min(len(own) - 1, budget + 1), 0
+        fits, clean, needed = min(len(own) - 1, budget + 1), 0, 0
         candidates = self._runs[start : start + fits]
         budget = min(budget, self._most_tokens(candidates))
         for run, sequences in self._first_uses(candidates):
@@ -66,8 +66,11 @@ class Splitter:
             for sequence in sequences - seen:
                 shared.add(self._runs.sequences[sequence])
             seen |= sequences
-            # One long prompt may fill the budget alone: its edits still get a share.
-            room = budget + (shared.longest if budget >= _CRAMPED else 0) - shared.tokens
+            needed = needed if run else shared.tokens
+            # The first run's prompt and donors may fill the budget alone: as many tokens again then share them.
+            room = (
+                max(budget + shared.longest, 2 * needed) if budget >= _CRAMPED else budget
+            ) - shared.tokens
             fits = min(fits, max(1, run, int(own.searchsorted(room, side="right")) - 1))
             clean = shared.tokens if run < fits else clean
         return start + fits, clean + int(own[fits])
