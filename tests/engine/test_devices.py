@@ -11,6 +11,7 @@ from tests.kit import tiny
 from tests.kit.second_device import GPU, pretend
 
 PROMPT, DONOR, ANSWERS, ALL = "some text", "same test", ["a", "né e"], slice(None)
+MANY = [f"donor {number}" for number in range(100, 160)]
 
 
 def of_sites(lab):
@@ -26,6 +27,11 @@ def of_sites(lab):
         *(lab.run(PROMPT, edit, answers=ANSWERS, watch=watch).logprob("né e") for edit in edits),
         [*map(ord, "".join(lab.generate([PROMPT, DONOR], edits[0], tokens=6)))],
         lab.loss([PROMPT, DONOR], edits[3]),
+        lab.loss(
+            [PROMPT],
+            Patch(mlp=[1], donor=MANY, position=4),
+            Steer(layer=1, toward=MANY, away=[DONOR], position=4),
+        ),
         lab.read([PROMPT], edits[3], site=Site("v", 2)),
         lab.lens(PROMPT, answers=["a"]).logprobs,
         lab.sweep([PROMPT], heads=[(2, 0), (2, 1)], donors=[DONOR], answers=ANSWERS, loss=True).loss,
@@ -46,6 +52,7 @@ def of_features(lab):
     return [
         lab.run(PROMPT, edit, answers=ANSWERS, watch=["all"]).logprob("né e"),
         lab.sweep([PROMPT], features=features * 5, answers=["a"]).logprobs,
+        lab.run(PROMPT, Edit(features=features, scale=2, donor=MANY), answers=["a"]).logprob("a"),
         len(str(lab.active(PROMPT))),
         len(str(lab.promotes(features[:2]))),
         lab.engine().reconstruction_errors([PROMPT], [1]),

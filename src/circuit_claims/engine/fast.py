@@ -17,15 +17,16 @@ from transformers import PreTrainedModel
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.edits.features import value_bias
-from circuit_claims.engine.forward.hooks import BETWEEN_BLOCKS
+from circuit_claims.engine.forward.hooks import depth_to
 from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.forward.products import pack
+from circuit_claims.engine.means.averager import Averager, Averages, Wanted
+from circuit_claims.engine.means.means import Means
 from circuit_claims.engine.plan.layout import Plan
 from circuit_claims.engine.plan.runs import Runs
 from circuit_claims.engine.plan.splitter import Splitter
 from circuit_claims.engine.proof import prove
 from circuit_claims.engine.readout.answers import Reader, finite
-from circuit_claims.models.anatomy import kind_of, layer_of
 from circuit_claims.models.checkpoint import is_out_of_memory
 from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.models.tokens import Ids
@@ -70,6 +71,7 @@ class FastEngine(Engine):
 
     def __init__(self, subject: Subject, device: str | None = None, worker: int = 0) -> None:
         super().__init__(subject, device, worker)
+        self._means = Means(self.checkpoint.anatomy)
         if isinstance(self.dictionary, Transcoders):
             engine = weakref.proxy(self)  # a cycle would keep the weights after the engine is dropped
             self.dictionary.value_bias = lambda layer, with_norm: value_bias(engine.network, layer, with_norm)
@@ -116,6 +118,15 @@ class FastEngine(Engine):
         bytes_a_token = (keys_and_values + one_layers_work) * self.dtype.itemsize
         return min(most, max(1, budget // bytes_a_token))
 
+    def with_means(self, runs: Runs, sites: Collection[int] = ()) -> Runs:
+        """With the means over large sets of donors taken beforehand: wherever edits read them, and at `sites`."""
+        return self._means.supply(runs, sites, self._average)
+
+    def _average(self, wanted: Wanted) -> Averages:
+        averager = Averager(self.network, self.dictionary, wanted)
+        with self.working("averaging donors", len(averager.donors)) as done:
+            return averager.total(self.in_batches(averager.donors, averager.part, done, further=0))
+
     def batch(self, runs: Runs, depth: int | None = None) -> Batch:
         return Batch(self.network, Plan(self.dictionary, runs), depth)
 
@@ -123,7 +134,7 @@ class FastEngine(Engine):
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement]:
         order = sorted(range(len(requests)), key=list(map(_what_it_shares, requests)).__getitem__)
         ordered, reader = [requests[i] for i in order], self.reader(among)
-        runs = self.resolve(ordered)
+        runs = self.with_means(self.resolve(ordered))
 
         def run(some: slice) -> list[Measurement]:
             return self._measure(reader, ordered[some], self.batch(runs[some]))
@@ -149,13 +160,9 @@ class FastEngine(Engine):
 
     def read(self, requests: Sequence[Request]) -> Iterator[Read]:
         """What these requests watch, a batch at a time. No layer runs beyond the last site that is watched."""
-        runs = self.resolve(requests)
+        runs = self.with_means(self.resolve(requests))
         watched = runs.entries(runs.watches[np.unique(runs.watches["target"], return_index=True)[1]])["site"]
-        depth = int(
-            max(
-                layer_of(site) + (kind_of(site) not in BETWEEN_BLOCKS) for site in np.unique(watched).tolist()
-            )
-        )
+        depth = depth_to(np.unique(watched).tolist())
 
         def run(some: slice) -> Read:
             batch = self.batch(runs[some], depth)

@@ -4,11 +4,12 @@ Clean prompts, donors and edited tokens go through the layers together. An edit 
 its own layer, which are known by the time that it is applied, so one pass serves all of them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from circuit_claims.engine.plan.layout import Plan
 from circuit_claims.engine.plan.runs import Of, Operation, Table
 from circuit_claims.engine.plan.tree import Nodes, Round
 from circuit_claims.models.anatomy import numbered
+from circuit_claims.models.dictionary import Dictionary
 
 
 def value_bias(network: Network, layer: int, with_norm: bool) -> Float[Tensor, " d_heads"]:
@@ -30,6 +32,18 @@ def value_bias(network: Network, layer: int, with_norm: bool) -> Float[Tensor, "
     if name and (b_norm := getattr(network.blocks[layer].get_submodule(name), "bias", None)) is not None:
         bias = bias + b_norm @ W_V
     return bias.repeat_interleave(network.anatomy.heads("z", layer) // len(bias), 0).flatten()
+
+
+def encoded(
+    dictionary: Dictionary,
+    output: int,
+    features: Sequence[int],
+    inputs: Float[Tensor, "row d_in"],
+    positions: Int[Tensor, " row"],
+) -> Float[Tensor, "row feature 1"]:
+    """The activations of some features that write to `output`."""
+    activations = dictionary.encoder(dictionary.layer_writing(output), features)(inputs)
+    return activations.masked_fill(positions[:, None] < dictionary.silent_positions, 0)[..., None]
 
 
 @dataclass
@@ -72,13 +86,8 @@ class Features:
         self, this_round: Round, output: int, site: int, inputs: Float[Tensor, "row d_in"], keep: bool
     ) -> Dense:
         """The features that write to `output`, from the `site` that they read."""
-        dictionary = self._dictionary
-        activations = dictionary.encoder(dictionary.layer_writing(output), self.ids[output].tolist())(inputs)
-        silent = (
-            this_round.positions[this_round.live(this_round.layer_with_rows_of(site)), None]
-            < dictionary.silent_positions
-        )
-        table = activations.masked_fill(silent, 0)[..., None]
+        positions = this_round.positions[this_round.live(this_round.layer_with_rows_of(site))]
+        table = encoded(self._dictionary, output, self.ids[output].tolist(), inputs, positions)
         return Dense(this_round, site, self._tree.keep(("features", output), table) if keep else table)
 
     def edit(self, output: int, entries: Table, seen: Dense, inputs: Float[Tensor, "row d_in"]) -> Write:

@@ -1,6 +1,6 @@
 """Setting, adding and projecting out, with any source: what edited entries are to hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from circuit_claims.engine.edits.activations import Activations, Dense, Values
 from circuit_claims.engine.edits.idle import differs
 from circuit_claims.engine.plan.layout import Plan
-from circuit_claims.engine.plan.runs import DIRECTION, ONE, OWN, Operation, Table
+from circuit_claims.engine.plan.runs import DIRECTION, ONE, OWN, Of, Operation, Readout, Table
 from circuit_claims.engine.plan.tree import Nodes
 
 
@@ -65,8 +65,10 @@ class Operations:
         kinds, source = entries["source"], clean
         if (ones := kinds == ONE).any():
             source = source.masked_fill(seen.upload(ones[:, None]), 1)
+        is_averaged = np.isin(kinds, self._plan.averaged)
         for places, read in (
-            (np.flatnonzero(kinds >= 0), self._means),
+            (np.flatnonzero((kinds >= 0) & ~is_averaged), self._means),
+            (np.flatnonzero(is_averaged), self._averaged),
             (np.flatnonzero(kinds == DIRECTION), self._along),
         ):
             if len(places):
@@ -77,6 +79,24 @@ class Operations:
 
     def _means(self, entries: Table, indices: Nodes, seen: Activations, _: int) -> Values:
         return seen.means(*self._plan.means(entries), indices)
+
+    def _averaged(self, entries: Table, indices: Nodes, seen: Activations, _: int) -> Values:
+        site, are_features = entries["site"][0], entries["of"][0] == Of.FEATURES
+        averaged = self._plan.runs.averaged
+        [readout] = (each for each in averaged if each.site == site and bool(each.features) == are_features)
+        sources, of_entry = np.unique(entries["source"], return_inverse=True)
+        rows = np.searchsorted(readout.features, entries["index"]) if are_features else indices
+        means = torch.stack([averaged[readout][source] for source in sources.tolist()])
+        return means[seen.upload(of_entry), seen.upload(rows)]
+
+    def whole_means(self, sources: Sequence[int], seen: Dense) -> Float[Tensor, "source head width"]:
+        """In float32."""
+        # Sorted, so that the same prompts in another order leave no rounding for a steer's `norm` to magnify.
+        means = seen.whole_means([sorted(self._plan.origins(source)) for source in sources], torch.float32)
+        averaged = self._plan.runs.averaged.get(Readout(seen.site), {})
+        if places := [place for place, source in enumerate(sources) if source in averaged]:
+            means[seen.upload(np.array(places))] = torch.stack([averaged[sources[place]] for place in places])
+        return means
 
     def _along(self, entries: Table, indices: Nodes, seen: Activations, width: int) -> Values:
         numbers, of_entry = np.unique(entries["direction"], return_inverse=True)
@@ -99,14 +119,13 @@ class Operations:
             counted[row, direction.heads or slice(None)] = 1
             if direction.vector is None:
                 differences.append(row)
-                # Sorted, so that the same prompts in another order leave no rounding for `norm` to magnify.
-                sides += [sorted(self._plan.origins(side)) for side in (direction.toward, direction.away)]
+                sides += [direction.toward, direction.away]
             else:
                 given[row, :, : direction.vector.shape[1]] = direction.vector
         vectors = seen.upload(given)
         if differences:
             assert isinstance(seen, Dense)
-            means = seen.whole_means(sides, torch.float32)
+            means = self.whole_means(sides, seen)
             vectors[seen.upload(np.array(differences))] = means[::2] - means[1::2]
         norms = seen.upload(np.array([[[each.norm]] for each in directions], np.float32))  # None becomes NaN
         unit = normalize((vectors * seen.upload(counted)).flatten(1)).view_as(vectors)

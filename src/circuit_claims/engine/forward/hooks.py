@@ -1,7 +1,7 @@
 """Puts hooks at a model's sites for one pass, and gives each block only the rows that have started."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -24,6 +24,11 @@ Hook = Callable[[Rows], Rows | None]
 A pattern's hook sees what the pattern mixes, which is `z` before any gate. That of the logits sees what enters the final norm.
 """
 BETWEEN_BLOCKS = ("embed", "resid_pre", "logits")
+
+
+def depth_to(sites: Iterable[int]) -> int:
+    """How many layers must run for a pass to reach all of these."""
+    return int(max(layer_of(site) + (kind_of(site) not in BETWEEN_BLOCKS) for site in sites))
 
 
 class Finished(Exception):

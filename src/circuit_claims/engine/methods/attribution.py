@@ -5,6 +5,8 @@ prompt, times the metric's gradient at its receiver's input. Tokens before the f
 they run once, with no gradient.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from circuit_claims.engine.base import Engine
 from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.edits.activations import Dense
+from circuit_claims.engine.edits.operations import Operations
 from circuit_claims.engine.edits.sites import Observer
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.methods.activations import Arrays
@@ -97,6 +100,8 @@ class Attributor:
         receivers, count = self._graph.receivers(), len(self._query.prompts)
         scores = torch.zeros(len(self._graph.senders()), len(receivers), dtype=torch.float64)
         alone = Runs(self._runs.sequences, self._runs.prompts[:: self._each], self._runs.frozen[:count])
+        senders = list(map(engine.checkpoint.anatomy.number, self._graph.senders()))
+        self._runs = engine.with_means(self._runs, senders)
         idle, further = [], _MEMORY * self._each * int(self._sizes.max())
         with engine.working("attributing", count) as done:
             for part, its_idle in engine.in_batches(
@@ -120,7 +125,7 @@ class Attributor:
             plan.nodes(prompt * self._each + run, self._firsts[some][prompt] + further)
             for run in range(self._each)
         ]
-        donors = [plan.origins(source) for source in (self._sources[some][prompt] + further).tolist()]
+        donors = partial(Operations(plan).whole_means, (self._sources[some][prompt] + further).tolist())
         seen = _Seen(engine, self._graph, np.array(by_run[:-1]), by_run[-1], donors)
         batch = Batch(engine.network, plan, observer=seen.observer())
         logprobs = self._logprobs(batch, some)
@@ -158,9 +163,9 @@ class _Seen:
     """One batch's senders and receivers. A *place* is a position of a prompt, at or after its first change."""
 
     def __init__(
-        self, engine: FastEngine, graph: Graph, steps: Nodes, edited: Nodes, donors: list[list[int]]
+        self, engine: FastEngine, graph: Graph, steps: Nodes, edited: Nodes, donors: Callable[[Dense], Tensor]
     ) -> None:
-        """By place: its node in each step's run, that in the prompt's own, and those in the donors."""
+        """By place: its node in each step's run, that in the prompt's own, and a site's mean on the donors."""
         self._network, self._graph = engine.network, graph
         self._steps, self._edited, self._donors = steps, edited, donors
         number = engine.checkpoint.anatomy.number
@@ -189,7 +194,7 @@ class _Seen:
     def _change(self, seen: Dense) -> Float[Tensor, "sender place d_model"]:
         """What each adds to the stream in the prompt, less what it would add with the donor's value."""
         network, layer, own = self._network, layer_of(seen.site), seen.table[seen.rows(self._edited)]
-        change = (own.float() - seen.whole_means(self._donors, torch.float32)).transpose(0, 1)
+        change = (own.float() - self._donors(seen)).transpose(0, 1)
         if kind_of(seen.site) != "z":
             return change
         change = change @ network.writing_weights(layer).float()

@@ -27,7 +27,7 @@ class Generated(NamedTuple):
 
 def generate(engine: FastEngine, requests: Sequence[Request], most: int) -> list[Generated]:
     """Each stops after `most` tokens, or before one that ends a text."""
-    runs, ends = engine.resolve(requests), _end_tokens(engine.checkpoint)
+    runs, ends = engine.with_means(engine.resolve(requests)), _end_tokens(engine.checkpoint)
 
     def run(some: slice) -> list[Generated]:
         batch = engine.batch(runs[some])

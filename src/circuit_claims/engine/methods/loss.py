@@ -51,7 +51,7 @@ def token_losses(batch: Batch) -> NDArray[np.float32]:
 
 def loss(engine: FastEngine, runs: Runs, edits: int) -> Arrays:
     """`losses` are those of every text, end to end."""
-    counts = runs.lengths() - 1
+    runs, counts = engine.with_means(runs), runs.lengths() - 1
     ends = np.append(0, counts.cumsum())
     losses, idle = np.empty(ends[-1], np.float32), np.zeros((len(runs), edits), bool)
 

@@ -150,6 +150,7 @@ class Sweeper:
         with engine.working("sweeping", len(numbers)) as done:
             for some in np.split(numbers, range(listed, len(numbers), listed)):
                 runs, prompts = self._runs(some, of_zeros[some])
+                runs = engine.with_means(runs)
                 yield from engine.in_batches(
                     runs, partial(self._launch, engine, runs, prompts), done, further
                 )

@@ -33,6 +33,8 @@ class Plan:
         """The nodes of each clean sequence."""
         self.answers: dict[int, list[int]] = {}
         """For each donor of a lasting edit: its last node, and then those of its greedy answer so far."""
+        self.averaged = list(next(iter(runs.averaged.values()), ()))
+        """The sources whose means were taken beforehand."""
         self.lengths = runs.lengths()
         entries, self.watched = runs.entries(runs.edits), runs.entries(runs.watches)
         self._lay_out_clean()

@@ -4,13 +4,14 @@ A *row* is a stretch of positions and a list of targets. An *entry* is one of th
 A target is a site's number (see `Anatomy`) and an index: a head, or for a feature its id and the site that it writes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from circuit_claims.engine.plan.tree import Nodes, ragged
 from circuit_claims.models.tokens import Ids
@@ -94,6 +95,13 @@ class Receiver(NamedTuple):
     head: int
 
 
+class Readout(NamedTuple):
+    """A whole site; or with `features`, those among the ones that write there."""
+
+    site: int
+    features: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Runs:
     """Both tables are in the order of the runs, and within a run in the order in which it lists them."""
@@ -107,12 +115,14 @@ class Runs:
     watches: Table = field(default_factory=lambda: np.empty(0, WATCH))
     targets: Nodes = field(default_factory=lambda: np.empty((0, 2), np.int64))
     sources: Sequence[Sequence[Origin]] = ()
-    """Each is the mean over its origins."""
+    """Each is the mean over its origins. One that has none is in `averaged`."""
     directions: Sequence[Direction] = ()
     receivers: Sequence[Sequence[Receiver]] = ()
     """Each list is in the order of a pass."""
     reads_all_logits: bool = False
     """Whether logits are read before a prompt's last token too."""
+    averaged: Mapping[Readout, Mapping[int, Tensor]] = field(default_factory=dict)
+    """Means that were taken beforehand. For each source, a row for each head or feature."""
 
     def __len__(self) -> int:
         return len(self.prompts)

@@ -1,0 +1,1 @@
+"""Means over large sets of donors, which are taken once and kept."""
