@@ -12,6 +12,7 @@ import circuit_claims
 from circuit_claims import Circuit, Edit, Patch, Request, Site, Steer
 from circuit_claims.engine.fast import FastEngine
 from circuit_claims.engine.means import means
+from circuit_claims.engine.means.averager import Averager
 from tests.kit import tiny
 from tests.kit.any_request import WRITABLE, any_request, sites_of
 from tests.kit.requests import EVERY_FEATURE, EVERY_HEAD, gap
@@ -131,9 +132,9 @@ def test_runs_share_donors_that_cannot_be_averaged_beforehand(folder):
     assert 256 < for_one < for_many < 2 * for_one
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_mean_that_changes_nothing_is_idle(folder, dtype):
-    lab = circuit_claims.load(folder("gemma2"), device="cpu", dtype=dtype)
+def test_a_mean_that_changes_nothing_is_idle_however_the_donors_pass_rounds(folder, monkeypatch):
+    lab, part = circuit_claims.load(folder("gemma2"), device="cpu"), Averager.part
+    monkeypatch.setattr(Averager, "part", lambda *given: {at: 1.01 * its for at, its in part(*given).items()})
     edits = [
         Patch(mlp=[2], donor=DONORS, position=2),  # where all begin as the prompt does
         Steer(layer=2, toward=DONORS, away=DONORS[::-1], norm=5),
