@@ -4,16 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuit_claims.engine.edits.activations import Activations, Values
 from circuit_claims.engine.forward.attention import Attended, soft_cap, softmax
 from circuit_claims.engine.plan.runs import distinct
-from circuit_claims.engine.plan.tree import ROOT, Nodes, Round, end_to_end, ragged
+from circuit_claims.engine.plan.tree import Nodes, Round, end_to_end, ragged
 
 _PAIRS = 1 << 17
-"""How many pairs of a query and its ancestor have their key or value gathered at a time."""
+"""How many keys or values are gathered at a time."""
+_LONGEST_CHAIN = 64
 
 
 class Patterns(Activations):
@@ -29,26 +30,32 @@ class Patterns(Activations):
         self.z = z
         """What this round's patterns mix."""
 
-    def _in_parts(self, nodes: Nodes, heads: Nodes) -> Iterator[tuple[slice, Nodes, Tensor]]:
-        """For some entries at a time: the node at each position up to theirs, else ROOT, and their key heads."""
+    def _in_parts(self, chains: Nodes, nodes: Nodes, heads: Nodes) -> Iterator[tuple[Nodes, Tensor, Tensor]]:
+        """Some chains at a time, with the row at each position up to their last, and their key heads."""
         together = max(1, _PAIRS // self._width)
-        for some in (slice(start, start + together) for start in range(0, len(nodes), together)):
-            back = self.round.position[nodes[some], None] - np.arange(self._width)
-            ancestors = np.take_along_axis(self.round.ancestors(nodes[some], self._width), back.clip(0), 1)
-            yield some, np.where(back < 0, ROOT, ancestors), self.upload(heads[some, None] // self._sharing)
+        for some in np.split(chains, range(together, len(chains), together)):
+            last = nodes[some[:, -1]]
+            back = self.round.position[last, None] - np.arange(self._width)
+            earlier = np.take_along_axis(self.round.ancestors(last, self._width), back.clip(0), 1)
+            yield some, self.rows(earlier), self.upload(heads[some[:, -1:]] // self._sharing)
+
+    def _hidden(self, nodes: Nodes, window: int | None = None) -> Bool[Tensor, "*node position"]:
+        """The positions that each cannot attend to."""
+        own = self.upload(self.round.position[nodes, None])
+        positions = torch.arange(self._width, device=own.device)
+        return (positions > own) | (positions <= own - window) if window else positions > own
 
     def at(self, nodes: Nodes, indices: Nodes) -> Values:
         queries, keys, _, (scaling, cap, window, sinks) = self._attended
         attending, parts = np.where(self.round.frozen[nodes], self.round.original[nodes], nodes), []
-        for some, earlier, key_heads in self._in_parts(attending, indices):
-            query = queries[self.rows(attending[some]), self.upload(indices[some]), :, None]
-            scores = (keys[self.rows(earlier), key_heads] @ query)[..., 0] * scaling
-            unseen = earlier == ROOT
-            if window:
-                unseen |= np.arange(self._width) <= self.round.position[attending[some], None] - window
-            scores = (soft_cap(scores, cap) if cap else scores).masked_fill(self.upload(unseen), -torch.inf)
-            parts.append(softmax(scores, None if sinks is None else sinks[self.upload(indices[some])]))
-        patterns = torch.cat(parts)
+        chains, slots = _chains(self.round.parent, attending, indices)
+        for some, earlier, key_heads in self._in_parts(chains, attending, indices):
+            heads = self.upload(indices[some])
+            scores = (queries[self.rows(attending[some]), heads] @ keys[earlier, key_heads].mT) * scaling
+            scores = soft_cap(scores, cap) if cap else scores
+            scores = scores.masked_fill(self._hidden(attending[some], window), -torch.inf)
+            parts.append(softmax(scores, None if sinks is None else sinks[heads]).flatten(0, 1))
+        patterns = torch.cat(parts).index_select(0, self.upload(slots))
         for written, values in self._written:
             places = written.searchsorted(nodes * self._heads + indices).clip(max=len(written) - 1)
             is_written = self.upload(written[places] == nodes * self._heads + indices)
@@ -56,14 +63,15 @@ class Patterns(Activations):
         return patterns
 
     def put(self, nodes: Nodes, indices: Nodes, values: Values) -> None:
-        later = np.arange(self._width) > self.round.position[nodes, None]
-        values, order = values.masked_fill(self.upload(later), 0), np.lexsort((indices, nodes))
+        values, order = values.masked_fill(self._hidden(nodes), 0), np.lexsort((indices, nodes))
         self._written.append(((nodes * self._heads + indices)[order], values[self.upload(order)]))
+        chains, slots = _chains(self.round.parent, nodes, indices)
         mixed = [
-            values[some, None].to(self.z.dtype) @ self._attended.values[self.rows(earlier), key_heads]
-            for some, earlier, key_heads in self._in_parts(nodes, indices)
+            values[self.upload(some)].to(self.z.dtype) @ self._attended.values[earlier, key_heads]
+            for some, earlier, key_heads in self._in_parts(chains, nodes, indices)
         ]
-        self.z = self.z.index_put((self.own_rows(nodes), self.upload(indices)), torch.cat(mixed)[:, 0])
+        places = self.own_rows(nodes), self.upload(indices)
+        self.z = self.z.index_put(places, torch.cat(mixed).flatten(0, 1)[self.upload(slots)])
 
     def means(self, groups: Sequence[Sequence[int]], group: Nodes, indices: Nodes) -> Values:
         first, of_entry = distinct(group, indices)
@@ -72,3 +80,19 @@ class Patterns(Activations):
         patterns = self.at(nodes[offsets[group[first]][mean] + place], indices[first][mean])
         sums = patterns.new_zeros(len(first), self._width).index_add(0, self.upload(mean), patterns)
         return (sums / self.upload(sizes[:, None]))[self.upload(of_entry)]
+
+
+def _chains(parent: Nodes, nodes: Nodes, heads: Nodes) -> tuple[Nodes, Nodes]:
+    """Entries of one head at consecutive tokens, which share their keys. Each chain is a row of places among the entries.
+
+    A short one repeats its last. With them comes each entry's slot, among those rows laid end to end.
+    """
+    order = np.lexsort((nodes, heads))
+    begins = np.append(True, (parent[nodes[order[1:]]] != nodes[order[:-1]]) | (np.diff(heads[order]) != 0))
+    size = min(_LONGEST_CHAIN, len(order) // int(begins.sum()))
+    column = ragged(np.diff(np.flatnonzero(begins), append=len(order)))[1] % size
+    firsts = np.flatnonzero(column == 0)
+    lasts = np.append(firsts[1:], len(order)) - 1
+    slots = np.empty_like(order)
+    slots[order] = ((column == 0).cumsum() - 1) * size + column
+    return order[np.minimum(firsts[:, None] + np.arange(size), lasts[:, None])], slots
