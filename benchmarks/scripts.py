@@ -62,7 +62,16 @@ class Script:
 
     def patch_heads(self, tokens, donors, answers, heads, position):
         """The logit difference, by prompt and head. A batch holds several heads."""
-        donated, found = self._z(donors), []
+        return self._with_each_head_set(tokens, self._z(donors), answers, heads, position)
+
+    def mean_ablate_heads(self, tokens, donors, answers, heads):
+        """The same, with each head at the last token set to its mean on the donors."""
+        total = sum(self._z(donors[some])[:, :, -1:].sum(1, keepdim=True) for some in _batches(donors))
+        means = (total / len(donors)).expand(-1, len(tokens), -1, -1, -1)
+        return self._with_each_head_set(tokens, means, answers, heads, -1)
+
+    def _with_each_head_set(self, tokens, donated, answers, heads, position):
+        found = []
         runs = torch.tensor([(*head, prompt) for head in heads for prompt in range(len(tokens))])
         for some in _batches(tokens[runs[:, 2]]):
             with ExitStack() as hooks:
@@ -99,6 +108,18 @@ class Script:
         with self._setting(*head, slice(None), 0):
             return torch.cat([self._loss(tokens[some]) for some in _batches(tokens)])
 
+    def loss_without(self, tokens, direction):
+        """By text and token, with this direction projected out of the stream before each block."""
+        unit = direction / direction.norm()
+
+        def project_out(_, inputs):
+            return inputs[0] - (inputs[0] @ unit)[..., None] * unit, *inputs[1:]
+
+        with ExitStack() as hooks:
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_pre_hook(project_out))
+            return torch.cat([self._loss(tokens[some]) for some in _batches(tokens)])
+
     def _loss(self, tokens):
         logits = self.model(tokens[:, :-1], use_cache=False).logits
         losses = torch.nn.functional.cross_entropy(
@@ -119,6 +140,18 @@ class Script:
                 self._last(tokens[some])
             found.append(torch.stack(seen, 1))
         return torch.cat(found)
+
+    def patterns(self, tokens):
+        """By prompt, position, layer, head and the position attended to. Only eager attention gives them."""
+        self.model.set_attn_implementation("eager")
+        found = [
+            torch.stack(
+                self.model.base_model(tokens[some], use_cache=False, output_attentions=True).attentions, 1
+            )
+            for some in _batches(tokens)
+        ]
+        self.model.set_attn_implementation("sdpa")
+        return torch.cat(found).permute(0, 3, 1, 2, 4)
 
     def lens(self, tokens, answer):
         """The answer's log-probability, by prompt and layer. The top ten are found too, as ours are."""

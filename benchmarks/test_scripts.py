@@ -109,6 +109,23 @@ def test_patching_heads(lab, script, race, position, donor):
     )
 
 
+@pytest.mark.parametrize("donors", [20, 500])
+def test_mean_ablation_of_heads(lab, script, race, donors):
+    heads = heads_of(lab)
+
+    def ours(given):
+        x, others = given
+        return lab.sweep(x.prompts, heads=heads, donors=[others] * len(x.prompts), answers=x.answers).metric
+
+    def theirs(given):
+        x, others = given
+        return script.mean_ablate_heads(
+            ids(lab, x.prompts), ids(lab, others), answer_ids(lab, x.answers), heads
+        )
+
+    race(lambda: (indirect_objects(2), indirect_objects(donors, "names").donors), ours, theirs)
+
+
 def steered(lab, script, new):
     """Ours and the script's, each a function of the prompts."""
     engine, layer = lab.engine(), lab.shape.layers // 2
@@ -155,6 +172,16 @@ def test_loss_with_a_head_zeroed(lab, script, race, texts, length):
     )
 
 
+def test_loss_with_a_direction_projected_out_of_every_layer(lab, script, race):
+    direction, layers = torch.randn(lab.shape.width, generator=torch.manual_seed(0)), range(lab.shape.layers)
+    edit = Patch(resid=layers, project_out=direction, position=EVERYWHERE)
+    race(
+        partial(unrelated, 4, 200),
+        lambda given: lab.loss(given, edit),
+        lambda given: script.loss_without(ids(lab, given), direction.to(lab.engine().device)),
+    )
+
+
 def test_loss_with_each_head_zeroed(lab, script, race):
     heads = heads_of(lab)
     race(
@@ -180,6 +207,16 @@ def test_reading_a_site(lab, script, race, prompts):
         lambda given: lab.read(given, site=Site("resid_post", layer)),
         lambda given: script.streams(ids(lab, given), [layer]),
         tolerance=1e-2,
+    )
+
+
+@pytest.mark.parametrize(("prompts", "length"), [(50, 15), (1, 500)])
+def test_reading_every_pattern(lab, script, race, prompts, length):
+    sites = [Site("pattern", layer) for layer in range(lab.shape.layers)]
+    race(
+        partial(unrelated, prompts, length),
+        lambda given: lab.read(given, site=sites, position=EVERYWHERE),
+        lambda given: script.patterns(ids(lab, given)),
     )
 
 
