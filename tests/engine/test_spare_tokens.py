@@ -15,6 +15,11 @@ EDITS = [
     Patch(mlp=[0], donor="some test"),
     Patch(resid=[1], donor="some test", scale=2, lasting=True),
     Patch(mlp=[0], donor="some test", into=[Site("q", 1), Site("mlp_in", 3)], through_mlps=True),
+    Patch(resid=range(tiny.LAYERS), project_out=[1.0] * tiny.WIDTH, position=slice(None), lasting=True),
+    Patch(heads=[(0, 1), (2, 0), (3, 1)], scale=0, position=slice(None), lasting=True),
+    Patch(mlp=range(tiny.LAYERS), value=0.5),
+    Patch(sites=[Site("pattern", 0, 1), Site("pattern", 3, 0)], scale=0),
+    Patch(heads=[(0, 1), (3, 1)], donor=[f"donor {number}" for number in range(100, 160)]),
 ]
 
 
@@ -31,7 +36,7 @@ def test_results_are_those_of_running_every_layer(tmp_path, monkeypatch, kind, e
         Request(prompt="other one", edits=[edit], answers=["a b"]),
         Request(prompt="oth", answers=["er o"]),  # whose answer goes on along the last prompt's clean tokens
     ]
-    assert any(engine.batch(engine.resolve(requests)).plan.tree.spare)
+    assert any(engine.batch(engine.with_means(engine.resolve(requests))).plan.tree.spare)
     stopped = engine.measure(requests)
     monkeypatch.setattr(Plan, "spare_clean_nodes", lambda _: None)
     for ours, whole in zip(stopped, engine.measure(requests), strict=True):

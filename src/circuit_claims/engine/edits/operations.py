@@ -39,9 +39,10 @@ class Operations:
         operations, upload = entries["operation"], seen.upload
         with np.errstate(over="ignore"):  # the infinity is reported when it reaches the logits
             factors = upload(np.array(entries["factor"][:, None], np.float32))
-        clean = current
-        if ((operations == Operation.SET) | (entries["source"] == OWN)).any():
-            clean = seen.at(seen.round.original[entries["node"]], indices)
+        clean, nodes, reads_clean = current, entries["node"], self._plan.reads_clean(entries)
+        if (reads_clean & ((operations == Operation.SET) | (entries["source"] == OWN))).any():
+            # For the others, the clean run may have stopped. They are compared with what is there.
+            clean = seen.at(np.where(reads_clean, seen.round.original[nodes], nodes), indices)
         source = self._sources(entries, indices, clean, seen)
 
         def result(operation: int) -> Edited:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from circuit_claims.engine.plan.overlaps import surviving
-from circuit_claims.engine.plan.runs import Of, Runs, Table
+from circuit_claims.engine.plan.runs import DIRECTION, OWN, Of, Runs, Table
 from circuit_claims.engine.plan.tree import ROOT, Nodes, Tree, end_to_end, ragged
 from circuit_claims.models.anatomy import numbered, start_of
 from circuit_claims.models.dictionary import Dictionary
@@ -35,6 +35,13 @@ class Plan:
         """For each donor of a lasting edit: its last node, and then those of its greedy answer so far."""
         self.averaged = list(next(iter(runs.averaged.values()), ()))
         """The sources whose means were taken beforehand."""
+        self._differences = [
+            number
+            for number in np.unique(runs.edits["direction"][runs.edits["source"] == DIRECTION]).tolist()
+            if (it := runs.directions[number]).vector is None
+            and (runs.sources[it.toward] or runs.sources[it.away])
+        ]
+        """The directions that are taken from prompts in this tree."""
         self.lengths = runs.lengths()
         entries, self.watched = runs.entries(runs.edits), runs.entries(runs.watches)
         self._lay_out_clean()
@@ -64,10 +71,22 @@ class Plan:
 
         Frozen attention reads a token's original in every layer, and Gemma-4 gives every layer an input for each token.
         """
-        sites = [site for _, site in (*self.edited, *self.lasting)]
-        stop = 1 + max([max(self.tree.start), *map(start_of, sites)])
-        if sites and stop < self.anatomy.depth and self.anatomy.is_a_sum and not any(self.tree.frozen):
+        groups = [*self.edited.items(), *self.lasting.items()]
+        read = [site for (_, site), entries in groups if self.reads_clean(entries).any()]
+        stop = 1 + max([max(self.tree.start), *map(start_of, read)])
+        if groups and stop < self.anatomy.depth and self.anatomy.is_a_sum and not any(self.tree.frozen):
             self.tree.spare_all_but(self._to_be_continued(), stop)
+
+    def reads_clean(self, entries: Table) -> NDArray[np.bool_]:
+        """Whether each needs a clean run at its site. Zeroing a site does not, nor does writing a given vector."""
+        source = entries["source"]
+        reads: NDArray[np.bool_] = (
+            (entries["of"] != Of.SITES)
+            | ((source == OWN) & (entries["factor"] != 0))
+            | ((source >= 0) & ~np.isin(source, self.averaged))
+            | ((source == DIRECTION) & np.isin(entries["direction"], self._differences))
+        )
+        return reads
 
     def _to_be_continued(self) -> Nodes:
         return np.array([*self.continued.tolist(), *(nodes[0] for nodes in self.answers.values())])
