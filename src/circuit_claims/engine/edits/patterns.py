@@ -51,9 +51,9 @@ class Patterns(Activations):
         chains, slots = _chains(self.round.parent, attending, indices)
         for some, earlier, key_heads in self._in_parts(chains, attending, indices):
             heads = self.upload(indices[some])
-            scores = (queries[self.rows(attending[some]), heads] @ keys[earlier, key_heads].mT) * scaling
+            scores = (queries[self.rows(attending[some]), heads] @ keys[earlier, key_heads].mT).mul_(scaling)
             scores = soft_cap(scores, cap) if cap else scores
-            scores = scores.masked_fill(self._hidden(attending[some], window), -torch.inf)
+            scores = scores.masked_fill_(self._hidden(attending[some], window), -torch.inf)
             parts.append(softmax(scores, None if sinks is None else sinks[heads]).flatten(0, 1))
         patterns = torch.cat(parts).index_select(0, self.upload(slots))
         for written, values in self._written:

@@ -36,11 +36,9 @@ class Watches:
             sums = (values * seen.upload(wanted)).sum(1, keepdim=True)
             values = sums.where(seen.upload(summed[:, None]), values)
         if (entries["width"] == values.shape[1]).all():
-            places = seen.upload(offsets[:, None]) + torch.arange(values.shape[1], device=values.device)
+            stretches = self.numbers.unfold(0, values.shape[1], 1)  # a view of one from each offset on
+            stretches.index_copy_(0, seen.upload(offsets), values.float())
         else:
             entry, column = ragged(entries["width"])
-            places, values = (
-                seen.upload(offsets[entry] + column),
-                values[seen.upload(entry), seen.upload(column)],
-            )
-        self.numbers[places] = values.float()
+            kept = values[seen.upload(entry), seen.upload(column)]
+            self.numbers[seen.upload(offsets[entry] + column)] = kept.float()

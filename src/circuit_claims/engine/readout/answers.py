@@ -69,7 +69,7 @@ def steps(found: Summary, wanted: Sequence[Ids]) -> list[Step]:
 
 
 def finite(tensor: Tensor) -> Tensor:
-    if not tensor.isfinite().all():
+    if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # the sum is the quicker test
         raise ClaimsError(
             "the model computed NaN or infinity. In float16 this is overflow: use --dtype float32 or "
             "bfloat16. Otherwise the weights are corrupt, or an edit is far too large"
