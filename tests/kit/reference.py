@@ -35,7 +35,7 @@ SECTIONS = {
 }
 """A name with dots is not exported: users meet it as a result, or as a table in a file."""
 _INTERNAL = {
-    "Lab": "authors keep as_text engine opened describe measured results is_recorded setup evidence remembers_failures",
+    "Lab": "authors keep forget as_text engine opened describe measured results is_recorded setup evidence remembers_failures",
     "Declaration": "fixtures worded labels cases",
     "Edit": "positions",
     "Watch": "positions",

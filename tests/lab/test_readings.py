@@ -1,6 +1,7 @@
 """`read`, `lens`, `loss`, `attribute` and `lab.model`: their shapes, their refusals, and their way through a record."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,20 @@ def lab(tmp_path_factory):
 )
 def test_an_axis_is_there_only_if_several_were_asked_for(lab, asked, shape):
     assert lab.read(PROMPTS, **asked).shape == shape
+
+
+def test_a_notebook_keeps_no_activations_and_they_are_the_users_to_change(lab):
+    def read():
+        return lab.read(PROMPTS * 100, site=Site("mlp_post", 1), position=slice(None))
+
+    expected = read().copy()
+    read()[:] = 0
+    tracemalloc.start()
+    assert np.array_equal(read(), expected)
+    lab.read(DONORS * 100, site=Site("mlp_post", 1), position=slice(None))
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < expected.nbytes / 2
 
 
 def test_small_batches_give_the_same_readings(lab, monkeypatch):

@@ -35,8 +35,8 @@ def read(source: Source, query: ReadQuery, is_one: Sequence[bool]) -> list[NDArr
         reading(source, "activations", query, partial(_prepared, source, query)),
         1 + query.has_position_axis,
     )
-    arrays = (found.array(str(i)) for i in range(len(is_one)))
-    return [(array.squeeze(axis) if one else array).copy() for array, one in zip(arrays, is_one, strict=True)]
+    arrays = (np.require(found.array(str(i)), requirements="W") for i in range(len(is_one)))
+    return [array.squeeze(axis) if one else array for array, one in zip(arrays, is_one, strict=True)]
 
 
 def lens(source: Source, query: LensQuery, one_prompt: bool) -> "Lens":

@@ -13,7 +13,7 @@ from circuit_claims.lab.arrays import Arrays, packed, unpacked
 from circuit_claims.lab.evidence import Used
 from circuit_claims.lab.source import ABSENT, Source
 from circuit_claims.spec.grid import Grid
-from circuit_claims.spec.readings import Query
+from circuit_claims.spec.readings import Query, ReadQuery
 from circuit_claims.spec.request import Request
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ Measure = Callable[["FastEngine"], Arrays]
 
 @dataclass(frozen=True)
 class Reading:
-    """`idle_edits` is among its arrays, with the edits along the last axis. None of them can be changed."""
+    """`idle_edits` is among its arrays, with the edits along the last axis. While a lab remembers them, none can be changed."""
 
     query: Query | Grid
     arrays: Arrays
@@ -77,8 +77,11 @@ def reading(source: Source, kind: str, query: Query | Grid, prepare: Callable[[]
             )
 
     found = source.once(name, replay if source.replayed else measure)
-    for array in found.arrays.values():
-        array.flags.writeable = False
+    if isinstance(query, ReadQuery) and not source.is_recorded:  # a loop over a corpus would fill the memory
+        source.forget(name)
+    else:
+        for array in found.arrays.values():
+            array.flags.writeable = False
     source.keep(name, found.stored)
     idle = found.array("idle_edits")
     # That an edit changes nothing in only some of the runs is a result.

@@ -99,6 +99,10 @@ class Source:
             raise type(kept)(*kept.args)
         return cast(T, kept)
 
+    def forget(self, key: Hashable) -> None:
+        """Lets go of what `once` remembers."""
+        del self._memo[key]
+
     def _with_evidence(self, compute: Callable[[], object]) -> tuple[object, Evidence]:
         """Whatever is remembered may be received outside any `derive`, so what it reads is kept."""
         outer, self.evidence, self._is_keeping = (self.evidence, self._is_keeping), Evidence(), True
