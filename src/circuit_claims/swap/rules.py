@@ -56,7 +56,7 @@ def _strength_elsewhere(lab: Lab, group: str) -> float:
 def selective(lab: Lab, result: Result, group: str) -> Outcome:
     """Whether `group`'s supernode stays off in `result`. A dead one is off everywhere, and is not selective."""
     if not (alive := is_alive(lab, group)):
-        return replace(alive, observed="the supernode is dead")
+        return alive if alive.undecided else replace(alive, observed="the supernode is dead")
     if lab.subject.transcoders:
         silent = result.silent(group)
         firing = [f"{value:.3g}" for value in result.activations(group) if value]
