@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,13 @@ from circuit_claims.record.schema import Record
 from circuit_claims.spec.finding import findings
 from circuit_claims.tools.cli import main
 
-QUICKER = ["--assert=plain", "-pno:logging", "-pno:benchmark", "-pno:hypothesispytest"]
+QUICKER = [
+    "--assert=plain",
+    "-pno:logging",
+    "-pno:benchmark",
+    "-pno:hypothesispytest",
+    "-pno:unraisableexception",
+]
 """For a pytest run inside a test."""
 
 
@@ -22,6 +29,9 @@ def _one_thread():
     import torch
 
     torch.set_num_threads(1)  # on tiny models, threads only wait for each other
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")  # for the processes that tests start
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -76,10 +86,19 @@ class Done:
         return read_record(self.folder)
 
     def cases(self, claim, run=0):
-        return {case.id: case for case in self.record.runs[run].claim(claim).cases}
+        return {case.id: case for case in self._runs()[run].claim(claim).cases}
 
     def verdicts(self, run=0):
-        return {claim.id: claim.verdict for claim in self.record.runs[run].claims}
+        return {claim.id: claim.verdict for claim in self._runs()[run].claims}
+
+    def _runs(self):
+        return _runs_of(self.folder, (self.folder / "record.json").read_bytes())
+
+
+@lru_cache(maxsize=8)
+def _runs_of(folder, _contents):
+    """Some records are large, and many tests look into them."""
+    return read_record(folder).runs
 
 
 @pytest.fixture

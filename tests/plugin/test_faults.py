@@ -226,6 +226,7 @@ def test_a_killed_worker_leaves_its_claim_untested(options):
         "-mnot beyond",
         "-n1",
         "-pkiller",
+        "--max-worker-restart=1",
     ]
     done = subprocess.run(
         command,
