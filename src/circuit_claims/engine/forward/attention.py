@@ -173,7 +173,8 @@ def _attention(
     **__: object,
 ) -> tuple[Float[Tensor, "1 row head d_head"], None]:
     scoring = Scoring(scaling or _own_scaling(module), softcap, sliding_window, s_aux)
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    # A view of a fused projection would be copied again by each call that gathers from it.
+    query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
     return RUNNING.get().attend(module.layer_idx, query, key, value, scoring)[None], None
 
 
