@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain, islice
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ from circuit_claims.spec.subject import Subject
 
 _CPU_BYTES = 1 << 29
 _CPU_TOKENS, _GPU_TOKENS = 1 << 14, 1 << 16
+_CPU_TOKENS_READ = 1 << 11
+"""Readings share no clean run. Products gain nothing from more rows, and the allocator stops reusing their memory."""
 
 
 @contextmanager
@@ -125,7 +128,8 @@ class FastEngine(Engine):
     def _average(self, wanted: Wanted) -> Averages:
         averager = Averager(self.network, self.dictionary, wanted)
         with self.working("averaging donors", len(averager.donors)) as done:
-            return averager.total(self.in_batches(averager.donors, averager.part, done, further=0))
+            parts = self.in_batches(averager.donors, averager.part, done, further=0, only_reads=True)
+            return averager.total(parts)
 
     def batch(self, runs: Runs, depth: int | None = None) -> Batch:
         return Batch(self.network, Plan(self.dictionary, runs), depth)
@@ -169,7 +173,7 @@ class FastEngine(Engine):
             return Read(batch.watched_numbers(), batch.idle_edits())
 
         with self.working("reading activations", len(runs)) as done:
-            yield from self.in_batches(runs, run, done, further=0)
+            yield from self.in_batches(runs, run, done, further=0, only_reads=True)
 
     def logits(self, prompt: str) -> Float[Tensor, "position vocab"]:
         watch = Watch(name="logits", sites=(Site("logits"),), position=Slice(None, None))
@@ -235,12 +239,18 @@ class FastEngine(Engine):
             yield bar.update
 
     def in_batches[R](
-        self, runs: Runs, run: Callable[[slice], R], done: Callable[[int], object], further: int = 1
+        self,
+        runs: Runs,
+        run: Callable[[slice], R],
+        done: Callable[[int], object],
+        further: int = 1,
+        only_reads: bool = False,
     ) -> Iterator[R]:
         """Calls `run` on stretches of `runs` that fit in memory, if each goes on for `further` tokens."""
         start, splitter = 0, Splitter(runs, further, self.device)
+        most = _CPU_TOKENS_READ if only_reads and self.device.type == "cpu" else inf
         while start < len(runs):
-            stop, tokens = splitter.fill(start, self.batch_tokens)
+            stop, tokens = splitter.fill(start, int(min(self.batch_tokens, most)))
             try:
                 with torch.inference_mode():
                     result = run(slice(start, stop))
