@@ -1,6 +1,6 @@
 """Guesses how a text goes on from how it went before, so that one pass can confirm several tokens.
 
-This is Saxena's prompt lookup decoding (2023). A guess is kept only if the model would have chosen it anyway.
+This is known as prompt lookup decoding. A guess is kept only if the model would have chosen it anyway.
 """
 
 from itertools import cycle, islice
