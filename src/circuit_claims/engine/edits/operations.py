@@ -66,10 +66,10 @@ class Operations:
         kinds, source = entries["source"], clean
         if (ones := kinds == ONE).any():
             source = source.masked_fill(seen.upload(ones[:, None]), 1)
-        is_averaged = np.isin(kinds, self._plan.averaged)
+        is_mean, has_donors = kinds >= 0, self._plan.runs.reads(entries, self._plan.has_donors)
         for places, read in (
-            (np.flatnonzero((kinds >= 0) & ~is_averaged), self._means),
-            (np.flatnonzero(is_averaged), self._averaged),
+            (np.flatnonzero(is_mean & has_donors), self._means),
+            (np.flatnonzero(is_mean & ~has_donors), self._averaged),
             (np.flatnonzero(kinds == DIRECTION), self._along),
         ):
             if len(places):
@@ -115,12 +115,12 @@ class Operations:
             np.zeros((len(numbers), heads, width), np.float32),
             np.zeros((len(numbers), heads, 1), np.float32),
         )
-        differences, sides = [], []
+        differences, sides = [], list[int]()
         for row, direction in enumerate(directions):
             counted[row, direction.heads or slice(None)] = 1
             if direction.vector is None:
                 differences.append(row)
-                sides += [direction.toward, direction.away]
+                sides += direction.sources
             else:
                 given[row, :, : direction.vector.shape[1]] = direction.vector
         vectors = seen.upload(given)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from circuit_claims.engine.means.averager import Averages, Sample, Wanted
-from circuit_claims.engine.plan.runs import DIRECTION, Of, Readout, Runs, Table, distinct
+from circuit_claims.engine.plan.runs import Of, Readout, Runs, Table, distinct
 from circuit_claims.models.anatomy import Anatomy, kind_of, layer_of
 from circuit_claims.spec.sites import KINDS, Site
 
@@ -41,7 +41,8 @@ class Means:
                 sources[source] = sources[source][:1]
             else:
                 sources[source], samples[source] = (), sample
-        readouts = _readouts(runs, _reading(runs, large), sites)
+        is_large = np.isin(np.arange(len(sources)), large)
+        readouts = _readouts(runs, runs.edits[runs.reads(runs.edits, is_large)], sites)
         wanted = Wanted(list(dict.fromkeys(samples.values())), readouts)
         if self._size(wanted) > _MOST_NUMBERS:
             return runs
@@ -112,18 +113,6 @@ def _large_sources(runs: Runs) -> list[int]:
     staying = entries["source"][entries["lasting"] | np.isin(entries["site"], patterns)]
     stay = set(map(donors, np.unique(staying).tolist()))
     return [source for source in large if donors(source) not in stay]
-
-
-def _reading(runs: Runs, sources: Collection[int]) -> Table:
-    """The edits that read one of these."""
-    wanted, edits = set(sources), runs.edits
-    directions = [
-        number
-        for number, direction in enumerate(runs.directions)
-        if direction.vector is None and wanted & {direction.toward, direction.away}
-    ]
-    along = (edits["source"] == DIRECTION) & np.isin(edits["direction"], directions)
-    return edits[along | np.isin(edits["source"], list(wanted))]
 
 
 def _targets(runs: Runs, edits: Table) -> Table:

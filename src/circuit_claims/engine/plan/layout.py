@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from circuit_claims.engine.plan.overlaps import surviving
-from circuit_claims.engine.plan.runs import DIRECTION, OWN, Of, Runs, Table
+from circuit_claims.engine.plan.runs import OWN, Of, Runs, Table
 from circuit_claims.engine.plan.tree import ROOT, Nodes, Tree, end_to_end, ragged
 from circuit_claims.models.anatomy import numbered, start_of
 from circuit_claims.models.dictionary import Dictionary
@@ -33,15 +33,8 @@ class Plan:
         """The nodes of each clean sequence."""
         self.answers: dict[int, list[int]] = {}
         """For each donor of a lasting edit: its last node, and then those of its greedy answer so far."""
-        self.averaged = list(next(iter(runs.averaged.values()), ()))
-        """The sources whose means were taken beforehand."""
-        self._differences = [
-            number
-            for number in np.unique(runs.edits["direction"][runs.edits["source"] == DIRECTION]).tolist()
-            if (it := runs.directions[number]).vector is None
-            and (runs.sources[it.toward] or runs.sources[it.away])
-        ]
-        """The directions that are taken from prompts in this tree."""
+        self.has_donors = np.array(list(map(bool, runs.sources)), bool)
+        """By source. The others' means were taken beforehand."""
         self.lengths = runs.lengths()
         entries, self.watched = runs.entries(runs.edits), runs.entries(runs.watches)
         self._lay_out_clean()
@@ -79,12 +72,9 @@ class Plan:
 
     def reads_clean(self, entries: Table) -> NDArray[np.bool_]:
         """Whether each needs a clean run at its site. Zeroing a site does not, nor does writing a given vector."""
-        source = entries["source"]
+        scales_its_own = (entries["source"] == OWN) & (entries["factor"] != 0)
         reads: NDArray[np.bool_] = (
-            (entries["of"] != Of.SITES)
-            | ((source == OWN) & (entries["factor"] != 0))
-            | ((source >= 0) & ~np.isin(source, self.averaged))
-            | ((source == DIRECTION) & np.isin(entries["direction"], self._differences))
+            (entries["of"] != Of.SITES) | scales_its_own | self.runs.reads(entries, self.has_donors)
         )
         return reads
 

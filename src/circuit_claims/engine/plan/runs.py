@@ -89,6 +89,10 @@ class Direction(NamedTuple):
     heads: tuple[int, ...] = ()
     """Those over which the norm is taken."""
 
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.toward, self.away) if self.vector is None else ()
+
 
 class Receiver(NamedTuple):
     site: int
@@ -159,9 +163,18 @@ class Runs:
         directed = np.flatnonzero(self.edits["source"] == DIRECTION)
         numbers, first_rows = np.unique(self.edits["direction"][directed], return_index=True)
         for number, run in zip(numbers.tolist(), runs[directed[first_rows]].tolist(), strict=True):
-            if (direction := self.directions[number]).vector is None:
-                used += [(direction.toward, run), (direction.away, run)]
+            used += [(source, run) for source in self.directions[number].sources]
         return used
+
+    def reads(self, edits: Table, is_chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Whether each of these rows or entries reads one of the chosen sources, itself or through its direction."""
+        found, is_mean = np.zeros(len(edits), bool), edits["source"] >= 0
+        found[is_mean] = is_chosen[edits["source"][is_mean]]
+        if (is_directed := edits["source"] == DIRECTION).any():
+            numbers, of_edit = np.unique(edits["direction"][is_directed], return_inverse=True)
+            chosen = [any(is_chosen[s] for s in self.directions[n].sources) for n in numbers.tolist()]
+            found[is_directed] = np.array(chosen)[of_edit]
+        return found
 
     def receiver_at(self, place: int, into: Nodes) -> Nodes:
         """The site of the first (0) or the last (-1) in each of these lists of receivers."""
