@@ -72,6 +72,10 @@ class Dictionary(ABC):
         """The layer whose output is the site with this number."""
         return layer_of(site) - layer_of(self.checkpoint.anatomy.number(self.output_site(0)))
 
+    def input_of(self, output: int) -> int:
+        """The number of the site that is read by the features that write to this one."""
+        return self.checkpoint.anatomy.number(self.input_site(self.layer_writing(output)))
+
     def layers_written(self, layer: int) -> range:
         return range(layer, layer + 1)
 

@@ -55,9 +55,7 @@ class RoundOfSites:
 
         dictionary, number = self._plan.dictionary, self._plan.anatomy.number
         outputs = {site for of, site in (*edited, *self._watched) if of == Of.FEATURES} | sites.kept_features
-        self._encoded = {
-            number(dictionary.input_site(dictionary.layer_writing(site))): site for site in outputs
-        }
+        self._encoded = {dictionary.input_of(site): site for site in outputs}
         """For each site that features read, the one that they write."""
         self._written = {
             layer: number(dictionary.output_site(layer))

@@ -45,13 +45,8 @@ class Averager:
         self._readouts: dict[int, list[Readout]] = defaultdict(list)
         """By the site that they are read at."""
         for readout in wanted.readouts:
-            self._readouts[self._site_read(readout)].append(readout)
-
-    def _site_read(self, readout: Readout) -> int:
-        dictionary = self._dictionary
-        if not readout.features:
-            return readout.site
-        return self._network.anatomy.number(dictionary.input_site(dictionary.layer_writing(readout.site)))
+            site = dictionary.input_of(readout.site) if readout.features else readout.site
+            self._readouts[site].append(readout)
 
     def part(self, some: slice) -> Averages:
         """What these donors add to each mean."""
