@@ -142,3 +142,12 @@ def test_a_mean_that_changes_nothing_is_idle_however_the_donors_pass_rounds(fold
     ]
     measured = lab.engine().measure([Request(prompt=PROMPTS[0], edits=[edit]) for edit in edits])
     assert [each.idle_edits for each in measured] == [(0,), (0,), ()]
+
+
+def test_not_even_rounding_depends_on_the_means_that_were_taken_before(folder):
+    used, fresh = (circuit_claims.load(folder("gpt2"), device="cpu") for _ in range(2))
+    site, mean = Site("resid_post", 2), Patch(mlp=[1], donor=DONORS[60:])
+    for lab in (used, fresh):
+        lab.engine().batch_tokens = 100
+    used.read(["other words"], Patch(mlp=[1], donor=DONORS), mean, site=site)
+    assert (used.read(PROMPTS, mean, site=site) == fresh.read(PROMPTS, mean, site=site)).all()

@@ -3,12 +3,10 @@
 A few donors run beside the prompts, in every batch that needs them. Many would be most of each batch's work.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from circuit_claims.engine.means.averager import Averages, Sample, Wanted
 from circuit_claims.engine.plan.runs import Of, Readout, Runs, Table, distinct
@@ -26,7 +24,8 @@ _NUMBERS_A_DONOR = 16
 class Means:
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy = anatomy
-        self._kept: dict[Readout, dict[Sample, Tensor]] = defaultdict(dict)
+        self._kept: dict[tuple[Sample, ...], Averages] = {}
+        """By all the samples that ran together, so that not even rounding depends on what was asked before."""
         self._numbers = 0
 
     def supply(self, runs: Runs, sites: Collection[int], average: Callable[[Wanted], Averages]) -> Runs:
@@ -46,27 +45,27 @@ class Means:
         wanted = Wanted(list(dict.fromkeys(samples.values())), readouts)
         if self._size(wanted) > _MOST_NUMBERS:
             return runs
-        self._take(wanted, average)
+        means = self._taken(wanted, average) if samples else {}
+        row = {sample: number for number, sample in enumerate(wanted.samples)}
         averaged = {
-            readout: {source: self._kept[readout][sample] for source, sample in samples.items()}
+            readout: {source: means[readout][row[sample]] for source, sample in samples.items()}
             for readout in readouts
         }
         return replace(runs, sources=sources, averaged=averaged)
 
-    def _take(self, wanted: Wanted, average: Callable[[Wanted], Averages]) -> None:
-        """Afterwards, all of these are kept."""
-        samples = set(wanted.samples)
-        known = {readout for readout, kept in self._kept.items() if kept.keys() >= samples}
-        if not samples or known.issuperset(wanted.readouts):
-            return
+    def _taken(self, wanted: Wanted, average: Callable[[Wanted], Averages]) -> Averages:
+        """These, and perhaps others of the same samples."""
+        known = self._kept.get(samples := tuple(wanted.samples), {})
+        if known.keys() >= set(wanted.readouts):
+            return known
         # Whoever comes back for another site is probably going through the layers.
         if known and self._size(wider := self._in_every_layer(wanted)) <= _MOST_NUMBERS:
             wanted = wider
         if self._numbers + self._size(wanted) > _MOST_NUMBERS:
-            self._kept, self._numbers = defaultdict(dict), 0
+            self._kept, self._numbers, known = {}, 0, {}
         self._numbers += self._size(wanted)
-        for readout, means in average(wanted).items():
-            self._kept[readout] |= zip(wanted.samples, means, strict=True)
+        self._kept[samples] = known | average(wanted)
+        return self._kept[samples]
 
     def _in_every_layer(self, wanted: Wanted) -> Wanted:
         kinds = {kind_of(site) for site, features in wanted.readouts if not features}
