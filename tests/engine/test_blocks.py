@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuit_claims.engine.forward import blocks
-from circuit_claims.engine.plan.tree import ROOT, Round, Tree
+from circuit_claims.engine.plan.round import Round
+from circuit_claims.engine.plan.tree import ROOT, Tree
 from tests.kit.nodes import edited_node
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9).map(tuple), min_size=1, max_size=5)

@@ -14,7 +14,8 @@ from circuit_claims.engine.forward.attention import TreeAttention
 from circuit_claims.engine.forward.forward import forward
 from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.plan.layout import Groups, Plan
-from circuit_claims.engine.plan.tree import Nodes, Round, upload
+from circuit_claims.engine.plan.round import Round
+from circuit_claims.engine.plan.tree import Nodes, upload
 from circuit_claims.engine.readout.answers import Query, Step, finite, padded, short, steps
 from circuit_claims.engine.readout.logits import Summary, summary
 from circuit_claims.models.tokens import Ids

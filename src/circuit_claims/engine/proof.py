@@ -20,7 +20,8 @@ from transformers.masking_utils import eager_mask
 from circuit_claims.engine.forward.attention import Scoring, TreeAttention
 from circuit_claims.engine.forward.forward import forward, running
 from circuit_claims.engine.forward.network import Network
-from circuit_claims.engine.plan.tree import Round, Tree
+from circuit_claims.engine.plan.round import Round
+from circuit_claims.engine.plan.tree import Tree
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.anatomy import kind_of, layer_of, numbered
 from circuit_claims.models.architectures import has

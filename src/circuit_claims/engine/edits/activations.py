@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_claims.engine.plan.tree import Nodes, Round, end_to_end
+from circuit_claims.engine.plan.round import Round
+from circuit_claims.engine.plan.tree import Nodes, end_to_end
 
 Values = Float[Tensor, "entry width"]
 

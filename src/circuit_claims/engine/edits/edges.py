@@ -18,8 +18,9 @@ from circuit_claims.engine.edits.idle import Effects
 from circuit_claims.engine.edits.operations import Operations, in_turns
 from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.plan.layout import Plan
+from circuit_claims.engine.plan.round import Round
 from circuit_claims.engine.plan.runs import EVERY_HEAD, NO_ENTRIES, Table, distinct
-from circuit_claims.engine.plan.tree import Nodes, Round
+from circuit_claims.engine.plan.tree import Nodes
 from circuit_claims.models.anatomy import kind_of, layer_of, numbered
 
 Rows = Float[Tensor, "row width"]

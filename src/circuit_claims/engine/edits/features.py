@@ -18,8 +18,9 @@ from circuit_claims.engine.edits.idle import Effects
 from circuit_claims.engine.edits.operations import Operations
 from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.plan.layout import Plan
+from circuit_claims.engine.plan.round import Round
 from circuit_claims.engine.plan.runs import Of, Operation, Table
-from circuit_claims.engine.plan.tree import Nodes, Round
+from circuit_claims.engine.plan.tree import Nodes
 from circuit_claims.models.anatomy import numbered
 from circuit_claims.models.dictionary import Dictionary
 

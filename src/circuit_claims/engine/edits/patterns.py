@@ -9,8 +9,9 @@ from torch import Tensor
 
 from circuit_claims.engine.edits.activations import Activations, Values
 from circuit_claims.engine.forward.attention import Attended, soft_cap, softmax
+from circuit_claims.engine.plan.round import Round
 from circuit_claims.engine.plan.runs import distinct
-from circuit_claims.engine.plan.tree import Nodes, Round, end_to_end, ragged
+from circuit_claims.engine.plan.tree import Nodes, end_to_end, ragged
 
 _PAIRS = 1 << 17
 """How many keys or values are gathered at a time."""

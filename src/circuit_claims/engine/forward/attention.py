@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from circuit_claims.engine.forward.blocks import Blocks, Heads, in_blocks
-from circuit_claims.engine.plan.tree import Round
+from circuit_claims.engine.plan.round import Round
 
 _NAME = "circuit_claims_tree"
 RUNNING: ContextVar["TreeAttention"] = ContextVar("attention")

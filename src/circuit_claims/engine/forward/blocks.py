@@ -12,7 +12,8 @@ from jaxtyping import Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
-from circuit_claims.engine.plan.tree import ROOT, Nodes, Round, ragged
+from circuit_claims.engine.plan.round import Round
+from circuit_claims.engine.plan.tree import ROOT, Nodes, ragged
 
 _FEWEST_QUERIES, _MOST_QUERIES = 16, 128
 """In a block. Its queries mostly have keys of their own, so it is about as long as what they share: a prompt."""

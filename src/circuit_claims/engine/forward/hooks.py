@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from circuit_claims.engine.forward.attention import TreeAttention
 from circuit_claims.engine.forward.network import Network
-from circuit_claims.engine.plan.tree import Round
+from circuit_claims.engine.plan.round import Round
 from circuit_claims.models.anatomy import kind_of, layer_of, numbered
 
 Rows = Float[Tensor, "row width"]

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_claims.engine.plan.tree import Round
+from circuit_claims.engine.plan.round import Round
 
 _TOKENS_AT_A_TIME = 1 << 12
 

@@ -17,8 +17,8 @@ from circuit_claims.engine.forward.forward import forward
 from circuit_claims.engine.forward.hooks import Rows, depth_to
 from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.plan.layout import Plan
+from circuit_claims.engine.plan.round import Round
 from circuit_claims.engine.plan.runs import Readout, Runs
-from circuit_claims.engine.plan.tree import Round
 from circuit_claims.models.dictionary import Dictionary
 from circuit_claims.models.tokens import Ids
 
