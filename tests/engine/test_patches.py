@@ -130,6 +130,7 @@ def test_patches_that_change_nothing_are_listed(lab):
 
 
 def test_a_direct_patch_runs_no_block(lab):
+    lab.engine().forget_prefixes()
     rows, block = [], lab.engine().network.blocks[-1]
     with block.ln_1.register_forward_hook(lambda _, __, output: rows.append(output.shape[1])):
         patches = [Patch(heads=[(0, head)], scale=0, direct=True) for head in range(4)]

@@ -97,6 +97,9 @@ class Engine(ABC):
     def load(self) -> None:  # noqa: B027
         """Loads whatever does not depend on the requests."""
 
+    def forget_prefixes(self) -> None:  # noqa: B027
+        """From here on, not even rounding depends on what has run so far."""
+
     def check(self, requests: Sequence[Request]) -> None:
         """Raises what can be known without weights, which load at the first measurement."""
         self.resolve(requests)

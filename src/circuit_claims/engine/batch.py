@@ -16,6 +16,8 @@ from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.plan.layout import Groups, Plan
 from circuit_claims.engine.plan.round import Round
 from circuit_claims.engine.plan.tree import Nodes, upload
+from circuit_claims.engine.prefixes.cache import PrefixCache
+from circuit_claims.engine.prefixes.reuse import Returning, Reuse
 from circuit_claims.engine.readout.answers import Query, Step, finite, padded, short, steps
 from circuit_claims.engine.readout.logits import Summary, summary
 from circuit_claims.models.tokens import Ids
@@ -31,35 +33,42 @@ class Watched(NamedTuple):
 
 class Batch:
     def __init__(
-        self, network: Network, plan: Plan, depth: int | None = None, observer: Observer | None = None
+        self,
+        network: Network,
+        plan: Plan,
+        depth: int | None = None,
+        observer: Observer | None = None,
+        cache: PrefixCache | None = None,
     ) -> None:
         """Runs the prompts, through `depth` layers or all. For an observer, who may want gradients, the clean run first."""
         self.network, self.plan, self.runs = network, plan, plan.runs
         self._sites = Sites(network, plan, plan.edited | plan.lasting if observer else plan.lasting)
-        self.effects, self._depth = self._sites.effects, depth
+        self.effects, self._depth = self._sites.effects, plan.anatomy.depth if depth is None else depth
+        self._reuse = Reuse(PrefixCache(0) if cache is None else cache, plan, self._depth)
         self._latest_asked: dict[int, tuple[Ids, int]] = {}
         """By run, some tokens and their last node, so that a long text is not retraced at each of its tokens."""
         if observer:
             self._sites.kept.update(observer.kept)
             with torch.no_grad():
-                self._run(Round(plan.tree, plan.clean_nodes), {})
-            self._run(Round(plan.tree), plan.edited, observer)
+                self._run(Round(plan.tree, plan.clean_nodes), None, {})
+            self._run(Round(plan.tree), None, plan.edited, observer)
         else:
             plan.spare_clean_nodes()
-            is_read = plan.read_after((plan.anatomy.depth if depth is None else depth) - 1)
-            self._run(Round(plan.tree, is_read=is_read), plan.edited)
+            self._run(*self._reuse.next_round(plan.read_after(self._depth - 1)), plan.edited)
 
-    def _run(self, this_round: Round, edited: Groups, observer: Observer | None = None) -> None:
+    def _run(
+        self, this_round: Round, returning: Returning | None, edited: Groups, observer: Observer | None = None
+    ) -> None:
         attention, self._latest = TreeAttention(this_round), this_round
         hooks = RoundOfSites(self._sites, attention, edited, observer).hooks()
-        output = forward(self.network, attention, hooks, self._depth)
+        output = forward(self.network, attention, hooks, self._depth, returning)
         self._finals = self.plan.tree.keep("final", output)
 
     def finals(self, nodes: Nodes, edited: Groups | None = None) -> Float[Tensor, "node d_model"]:
         """The last layer's output at these nodes. Any that are new run first, with these edits."""
         tree = self.plan.tree
         if len(tree.computed) < len(tree):
-            self._run(Round(tree), edited or {})
+            self._run(*self._reuse.next_round(), edited or {})
         return self._finals[self._latest.table_rows(self.plan.anatomy.depth)[upload(nodes, tree.device)]]
 
     def _continue_donors(self, steps: int) -> None:

@@ -26,6 +26,7 @@ from circuit_claims.engine.means.means import Means
 from circuit_claims.engine.plan.layout import Plan
 from circuit_claims.engine.plan.runs import Runs
 from circuit_claims.engine.plan.splitter import Splitter
+from circuit_claims.engine.prefixes.cache import PrefixCache, capacity
 from circuit_claims.engine.proof import prove
 from circuit_claims.engine.readout.answers import Reader, finite
 from circuit_claims.models.checkpoint import is_out_of_memory
@@ -75,6 +76,7 @@ class FastEngine(Engine):
     def __init__(self, subject: Subject, device: str | None = None, worker: int = 0) -> None:
         super().__init__(subject, device, worker)
         self._means = Means(self.checkpoint.anatomy)
+        self._prefixes: PrefixCache | None = None
         if isinstance(self.dictionary, Transcoders):
             engine = weakref.proxy(self)  # a cycle would keep the weights after the engine is dropped
             self.dictionary.value_bias = lambda layer, with_norm: value_bias(engine.network, layer, with_norm)
@@ -132,7 +134,12 @@ class FastEngine(Engine):
             return averager.total(parts)
 
     def batch(self, runs: Runs, depth: int | None = None) -> Batch:
-        return Batch(self.network, Plan(self.dictionary, runs), depth)
+        if self._prefixes is None or len(self._prefixes) == self._prefixes.capacity:
+            self._prefixes = PrefixCache(capacity(self.checkpoint.anatomy, self.device, self.dtype))
+        return Batch(self.network, Plan(self.dictionary, runs), depth, cache=self._prefixes)
+
+    def forget_prefixes(self) -> None:
+        self._prefixes = None
 
     @_collector_paused()
     def measure(self, requests: Sequence[Request], among: Sequence[str] = ()) -> list[Measurement]:

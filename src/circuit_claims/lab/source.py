@@ -91,13 +91,20 @@ class Source:
     def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Computes something, or fails, once for all the cases of a run. What it measured is evidence in each."""
         slot = self._memo.setdefault(key, [])  # a key may be thousands of requests: it is hashed only once
+        self._start_afresh()
         if not slot:
             slot.append(self._with_evidence(compute))
+            self._start_afresh()
         kept, evidence = slot[0]
         self.evidence.shared.add(evidence)
         if isinstance(kept, Exception):
             raise type(kept)(*kept.args)
         return cast(T, kept)
+
+    def _start_afresh(self) -> None:
+        """In a record, no number may depend on which tests ran before, or on whether they computed what is shared."""
+        if self.is_recorded and self.engines.loaded:
+            self.engines.loaded.forget_prefixes()
 
     def forget(self, key: Hashable) -> None:
         """Lets go of what `once` remembers."""

@@ -32,13 +32,14 @@ class Patterns(Activations):
         """What this round's patterns mix."""
 
     def _in_parts(self, chains: Nodes, nodes: Nodes, heads: Nodes) -> Iterator[tuple[Nodes, Tensor, Tensor]]:
-        """Some chains at a time, with the row at each position up to their last, and their key heads."""
+        """Some chains at a time, with the row of the keys at each position up to their last, and their key heads."""
         together = max(1, _PAIRS // self._width)
         for some in np.split(chains, range(together, len(chains), together)):
             last = nodes[some[:, -1]]
             back = self.round.position[last, None] - np.arange(self._width)
             earlier = np.take_along_axis(self.round.ancestors(last, self._width), back.clip(0), 1)
-            yield some, self.rows(earlier), self.upload(heads[some[:, -1:]] // self._sharing)
+            rows = self.round.key_rows(self._layer)[self.upload(earlier)]
+            yield some, rows, self.upload(heads[some[:, -1:]] // self._sharing)
 
     def _hidden(self, nodes: Nodes, window: int | None = None) -> Bool[Tensor, "*node position"]:
         """The positions that each cannot attend to."""

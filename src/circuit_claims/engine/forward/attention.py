@@ -14,6 +14,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from circuit_claims.engine.forward.blocks import Blocks, Heads, in_blocks
 from circuit_claims.engine.plan.round import Round
+from circuit_claims.engine.plan.tree import NEVER
 
 _NAME = "circuit_claims_tree"
 RUNNING: ContextVar["TreeAttention"] = ContextVar("attention")
@@ -79,13 +80,13 @@ class TreeAttention:
         self.latest = Attended(query, keys, values, scoring)
         reach = min(scoring.window or this_round.longest, this_round.longest)
         heads = Heads(query.shape[1], key.shape[1], reach)
-        if (plan := (heads, stopped := this_round.live(layer).start)) not in self._plans:
-            nodes = this_round.nodes[stopped:]
+        if (plan := (heads, first_row := this_round.live(layer).start)) not in self._plans:
+            nodes = this_round.nodes[first_row : this_round.live(NEVER - 1).stop]
             self._plans[plan] = list(in_blocks(this_round, nodes, heads, query.dtype, not scoring.is_fused))
         if layer in this_round.starts or layer == tree.stop:
             self._calls.clear()
         if heads not in self._calls:
-            self._calls[heads] = list(self._calls_at(layer, heads, len(keys) - len(query)))
+            self._calls[heads] = list(self._calls_at(layer, heads))
         outputs = []
         for call in self._calls[heads]:
             # Heads that share a key become further queries, so that no key is repeated.
@@ -98,14 +99,15 @@ class TreeAttention:
         z = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return self.hooks[layer](z.flatten(1)).view_as(z) if layer in self.hooks else z
 
-    def _calls_at(self, layer: int, heads: Heads, earlier_rows: int) -> Iterator[_Call]:
-        """The table of queries lacks the first `earlier_rows` of that of keys."""
-        rows, live = self.round.table_rows(layer), self.round.live(layer)
+    def _calls_at(self, layer: int, heads: Heads) -> Iterator[_Call]:
+        rows, live = self.round.key_rows(layer), self.round.live(layer)
+        queries = live.stop - live.start
+        earlier_rows = int(self.round.running(layer).sum()) - queries
         # The last block may hold rows that start later. Any query stands in for theirs, and is dropped.
-        query_rows = (rows - earlier_rows).clamp_(min=0)
+        query_rows = (self.round.table_rows(layer) - earlier_rows).clamp_(0, queries - 1)
         key_heads = torch.arange(heads.keys, device=rows.device)[:, None]
         for group in self._plans[heads, live.start]:
-            if (remaining := live.stop - live.start - group.first_row) <= 0:
+            if (remaining := queries - group.first_row) <= 0:
                 return
             blocks = slice(ceil(remaining / group.query_nodes.shape[1]))
             patterns = slice(group.patterns_so_far[blocks][-1])

@@ -69,9 +69,7 @@ def in_blocks(
 ) -> Iterator[Blocks]:
     upload = this_round.upload
     size = min(len(nodes), _MOST_QUERIES, max(_FEWEST_QUERIES, 1 << this_round.longest.bit_length()))
-    if (
-        this_round.first >= len(nodes) * this_round.longest // 2
-    ):  # each row has a past of its own, as in generation
+    if this_round.past >= len(nodes) * this_round.longest // 2:  # each row has its own, as in generation
         size = 1
     blocks = np.pad(nodes, (0, -len(nodes) % size), mode="edge").reshape(-1, size)
     query_nodes = np.where(this_round.frozen[blocks], this_round.original[blocks], blocks)

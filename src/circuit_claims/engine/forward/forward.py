@@ -13,6 +13,7 @@ from circuit_claims.engine.forward.attention import RUNNING, TreeAttention
 from circuit_claims.engine.forward.hooks import Finished, Hook, Hooks
 from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.forward.unshared import unshared
+from circuit_claims.engine.prefixes.reuse import Returning
 from circuit_claims.errors import ClaimsError
 from circuit_claims.models.architectures import has
 from circuit_claims.models.config import most_positions
@@ -22,7 +23,11 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 def forward(
-    network: Network, attention: TreeAttention, hooks: Mapping[int, Hook], depth: int | None = None
+    network: Network,
+    attention: TreeAttention,
+    hooks: Mapping[int, Hook],
+    depth: int | None = None,
+    returning: Returning | None = None,
 ) -> Float[Tensor, "row d_model"]:
     """The residual stream of that attention's round after `depth` layers, or after all of them."""
     this_round, names, limit = attention.round, network.architecture, most_positions(network.config)
@@ -30,13 +35,20 @@ def forward(
         raise ClaimsError(
             f"a prompt and its answer run past the model's {limit:,} positions: shorten the prompt"
         )
-    hooked = Hooks(network, attention, hooks, len(network.blocks) if depth is None else depth)
+    hooked = Hooks(network, attention, hooks, len(network.blocks) if depth is None else depth, returning)
     with ExitStack() as stack, sdpa_kernel(_KERNELS), suppress(Finished):
         stack.callback(RUNNING.reset, RUNNING.set(attention))
         for handle in hooked.attach():
             stack.enter_context(handle)
+        first_output = []  # which has no rows, and whatever form this family's blocks give theirs
+        if hooked.idle:
+            stack.enter_context(
+                network.blocks[0].register_forward_hook(lambda *call: first_output.append(call[-1]))
+            )
         for layer, block in enumerate(network.blocks):
-            if has(block, names.linear_attention):
+            if layer in hooked.idle:
+                stack.enter_context(running(block, lambda *_, **__: first_output[0]))
+            elif has(block, names.linear_attention):
                 module = block.get_submodule(names.linear_attention)
                 stack.enter_context(running(module, partial(unshared, module.forward, this_round, layer)))
             elif layer < this_round.first_layer:
@@ -51,6 +63,8 @@ def forward(
             output_attentions=False,
             output_hidden_states=False,
         )
+    if returning:
+        returning.finish()
     return hooked.result
 
 

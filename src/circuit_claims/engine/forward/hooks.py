@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from circuit_claims.engine.forward.attention import TreeAttention
 from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.plan.round import Round
+from circuit_claims.engine.prefixes.reuse import Returning
 from circuit_claims.models.anatomy import kind_of, layer_of, numbered
 
 Rows = Float[Tensor, "row width"]
@@ -49,10 +50,16 @@ class Hooks:
     """To the rows that are live. Most layers have the same as the one before, so it remembers."""
 
     def __init__(
-        self, network: Network, attention: TreeAttention, hooks: Mapping[int, Hook], depth: int
+        self,
+        network: Network,
+        attention: TreeAttention,
+        hooks: Mapping[int, Hook],
+        depth: int,
+        returning: Returning | None,
     ) -> None:
         """`hooks` go by the sites' numbers. The pass ends after `depth` layers."""
         self._network, self._round, self._depth = network, attention.round, depth
+        self._returning = returning
         self._positions = self._round.positions[None]
         self._hooks: dict[int, list[Hook]] = defaultdict(list, {site: [hook] for site, hook in hooks.items()})
         for site in hooks:
@@ -60,9 +67,12 @@ class Hooks:
                 self._hook_mid_block(layer_of(site), self._hooks.pop(site))
             elif kind_of(site) == "pattern":
                 attention.hooks[layer_of(site)] = partial(_in_turn, self._hooks.pop(site))
-        self._branches = {start: self._branch(start - 1) for start in self._round.starts if start > 0}
+        self._branches = {start: self._branch(start - 1) for start in self._round.edited_starts}
         if (is_read := self._round.is_read) is not None:
             self._leave_out_unread(depth - 1, is_read[self._round.nodes[self._round.live(depth - 1)]])
+        hooked = set(map(layer_of, self._hooks))
+        self.idle = set(range(1, min(depth, self._round.first_layer))) - hooked
+        """Layers after the first with no rows and no hooks. They need not run at all."""
 
     def _at(self, kind: str, layer: int) -> list[Hook]:
         """On a model with no norm after its MLP, the output before that norm is `mlp_out`."""
@@ -110,6 +120,7 @@ class Hooks:
         handles = [
             block.register_forward_pre_hook(partial(self._enter, layer), with_kwargs=True)
             for layer, block in enumerate(blocks[: self._depth])
+            if layer not in self.idle
         ]
         after_last = [*blocks, self._network.final_norm][self._depth]
         handles.append(after_last.register_forward_pre_hook(self._finish))
@@ -131,7 +142,9 @@ class Hooks:
         if layer == 0:
             rows = self._embedded(rows[self._round.live(0)])
         elif layer == self._round.tree.stop:
-            rows = rows[self._round.live(layer).start :]
+            rows = rows[self._round.live(layer).start - self._round.live(layer - 1).start :]
+        if self._returning:
+            rows = self._returning.entering(layer, rows)
         return self._through(numbered("resid_pre", layer), rows)
 
     def _embedded(self, rows: Rows) -> Rows:
@@ -139,7 +152,7 @@ class Hooks:
         site = numbered("embed", 0)
         if not (self._network.architecture.learned_positions and site in self._hooks):
             return self._through(site, rows)
-        tokens: Tensor = self._network.decoder.get_input_embeddings()(self._round.tokens[: len(rows)])
+        tokens: Tensor = self._network.decoder.get_input_embeddings()(self._round.tokens[self._round.live(0)])
         return rows + (self._through(site, tokens) - tokens)
 
     def _enter(
@@ -197,8 +210,9 @@ class _Branch:
     """What these nodes take into the next layer."""
 
     def __init__(self, this_round: Round, layer: int) -> None:
-        self._tree, self._layer, self._live = this_round.tree, layer, this_round.live(layer).stop
-        nodes = this_round.nodes[self._live : this_round.live(layer + 1).stop]
+        live = this_round.live(layer)
+        self._tree, self._layer, self._live = this_round.tree, layer, live.stop - live.start
+        nodes = this_round.nodes[live.stop : this_round.live(layer + 1).stop]
         self._original_rows = this_round.table_rows(layer)[this_round.upload(nodes)]
         self._stream: Tensor | None = None
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from circuit_claims.engine.plan.overlaps import surviving
-from circuit_claims.engine.plan.runs import OWN, Of, Runs, Table
+from circuit_claims.engine.plan.runs import OWN, Of, Runs, Table, distinct
 from circuit_claims.engine.plan.tree import ROOT, Nodes, Tree, end_to_end, ragged
-from circuit_claims.models.anatomy import numbered, start_of
+from circuit_claims.models.anatomy import layer_of, numbered, start_of
 from circuit_claims.models.dictionary import Dictionary
 
 
@@ -77,6 +77,25 @@ class Plan:
             (entries["of"] != Of.SITES) | scales_its_own | self.runs.reads(entries, self.has_donors)
         )
         return reads
+
+    def first_layer_read(self) -> int:
+        """The first in which edits or watches need more of a clean node than its keys and values."""
+        watched = self.watched[distinct(self.watched["of"], self.watched["site"])[0]]
+        groups = [*self.edited, *self.lasting, *watched[["of", "site"]].tolist()]
+        sites = [self.dictionary.input_of(site) if of == Of.FEATURES else site for of, site in groups]
+        # An edited node takes its stream from its original, in the layer before its start.
+        edited = np.array(self.tree.start)[np.array(self.tree.original) != np.arange(len(self.tree))]
+        return min([int(edited.min(initial=self.anatomy.depth)) - 1, *map(layer_of, sites)])
+
+    def clean_read(self) -> NDArray[np.bool_]:
+        """For each node, whether more of it may be needed than its keys and values."""
+        if self.runs.reads_all_logits:
+            return np.ones(len(self.tree), bool)
+        donors = [node for source, _ in self.runs.sources_used() for node in self.origins(source)]
+        originals = np.array(self.tree.original)[self.clean_nodes :]
+        read = np.concatenate([self.ends, self.watched["node"], originals, np.array(donors, np.int64)])
+        # Further positions read a donor's later tokens, and an answer may run on into a longer prompt's.
+        return self.tree.relatives(read)[1]
 
     def _to_be_continued(self) -> Nodes:
         return np.array([*self.continued.tolist(), *(nodes[0] for nodes in self.answers.values())])

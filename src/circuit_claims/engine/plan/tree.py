@@ -2,8 +2,9 @@
 
 A *clean* node is a token of an unedited sequence. An *edited* node is a copy of a clean one, its *original*, which it
 equals until an edit reaches it, so it *starts* at a later layer: below that it costs nothing. A *spare* node is a
-clean one that only edits read, such as a donor's, so it *stops* once they are made. The tree grows in rounds (the prompts,
-then each step of their continuations), and keeps its keys and values between them.
+clean one that only edits read, such as a donor's, so it *stops* once they are made. A *cached* node is a clean one
+that starts later too, since an earlier batch computed its first layers. The tree grows in rounds (the prompts, then each step
+of their continuations), and keeps its keys and values between them.
 """
 
 import sys
@@ -22,6 +23,8 @@ from circuit_claims.models.tokens import Ids
 Nodes = NDArray[np.int64]
 ROOT = -1
 """The parent of a sequence's first token."""
+NEVER = 1 << 30
+"""The start of a cached node that is only attended to."""
 _WORTH_STOPPING = 16
 """Stopping takes a second plan of attention, so it needs a spare node for every so many edited ones."""
 
@@ -76,6 +79,8 @@ class Tree:
         """The first layer that spare nodes do not run."""
         self.computed: Nodes = np.empty(0, dtype=np.int64)
         """The nodes of every round so far, in the order of their rows."""
+        self.rounds: list[int] = []
+        """How many nodes each has."""
         self._children: dict[tuple[int, int], int] = {}
         self._tables: dict[Hashable, tuple[Tensor, int]] = {}
         """Each with the number of its rows that are filled."""
@@ -168,6 +173,19 @@ class Tree:
         spare = is_clean & ~(before | after)
         if spare.sum() * _WORTH_STOPPING >= (~is_clean).sum():
             self.spare, self.stop = array("q", spare.astype(np.int64).tobytes()), stop
+
+    def new_clean(self) -> Nodes:
+        """The clean nodes that have not run yet."""
+        nodes = np.arange(len(self.computed), len(self))
+        return nodes[self.original[len(self.computed) :] == nodes]
+
+    def start_later(self, nodes: Nodes, starts: Nodes) -> None:
+        for node, start in zip(nodes.tolist(), starts.tolist(), strict=True):
+            self.start[node] = start
+
+    def kept(self, name: Hashable) -> Tensor:
+        table, filled = self._tables[name]
+        return table[:filled]
 
     def keep(self, name: Hashable, rows: Tensor) -> Tensor:
         """Adds a round's rows to a table, and returns the table."""
