@@ -23,13 +23,15 @@ from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.forward.products import pack
 from circuit_claims.engine.means.averager import Averager, Averages, Wanted
 from circuit_claims.engine.means.means import Means
+from circuit_claims.engine.methods.guesses import guess_answers
 from circuit_claims.engine.plan.layout import Plan
 from circuit_claims.engine.plan.runs import Runs
 from circuit_claims.engine.plan.splitter import Splitter
 from circuit_claims.engine.prefixes.cache import PrefixCache, capacity
 from circuit_claims.engine.proof import prove
-from circuit_claims.engine.readout.answers import Reader, finite
+from circuit_claims.engine.readout.answers import Query, Reader, finite
 from circuit_claims.models.checkpoint import is_out_of_memory
+from circuit_claims.models.config import most_positions
 from circuit_claims.models.dictionary import Transcoders
 from circuit_claims.models.tokens import Ids
 from circuit_claims.models.weights import empty_model
@@ -133,10 +135,14 @@ class FastEngine(Engine):
             parts = self.in_batches(averager.donors, averager.part, done, further=0, only_reads=True)
             return averager.total(parts)
 
-    def batch(self, runs: Runs, depth: int | None = None) -> Batch:
+    def batch(self, runs: Runs, depth: int | None = None, guessed: Sequence[Query] = ()) -> Batch:
+        """What is `guessed` runs in the same pass as the prompts."""
+        plan = Plan(self.dictionary, runs)
+        for run, tokens, _ in guessed:
+            plan.tree.path(tokens, after=int(plan.continued[run]))
         if self._prefixes is None or len(self._prefixes) == self._prefixes.capacity:
             self._prefixes = PrefixCache(capacity(self.checkpoint.anatomy, self.device, self.dtype))
-        return Batch(self.network, Plan(self.dictionary, runs), depth, cache=self._prefixes)
+        return Batch(self.network, plan, depth, cache=self._prefixes)
 
     def forget_prefixes(self) -> None:
         self._prefixes = None
@@ -148,14 +154,17 @@ class FastEngine(Engine):
         runs = self.with_means(self.resolve(ordered))
 
         def run(some: slice) -> list[Measurement]:
-            return self._measure(reader, ordered[some], self.batch(runs[some]))
+            return self._measure(reader, ordered[some], runs[some])
 
         with self.working("measuring", len(runs)) as done:
             results = dict(zip(order, chain.from_iterable(self.in_batches(runs, run, done)), strict=True))
         return [results[i] for i in range(len(requests))]
 
-    def _measure(self, reader: Reader, requests: Sequence[Request], batch: Batch) -> list[Measurement]:
-        results = reader.read(requests, partial(batch.ask, top=max([request.top for request in requests])))
+    def _measure(self, reader: Reader, requests: Sequence[Request], runs: Runs) -> list[Measurement]:
+        guessed = guess_answers(reader, requests, runs, most_positions(self.network.config))
+        batch = self.batch(runs, guessed=guessed)
+        ask = partial(batch.ask, top=max([request.top for request in requests]))
+        results = reader.read(requests, ask, guessed)
         return [
             request.answered(
                 **result,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.engine.methods.guesses import guess
+from circuit_claims.engine.methods.guesses import CHEAP_ROWS, guess
 from circuit_claims.engine.readout.answers import Query, Step
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.config import most_positions, read_settings
@@ -15,8 +15,6 @@ from circuit_claims.spec.request import Measurement, Request
 
 _STEPS_KEPT = 16
 """More than nearly any first word takes."""
-_CHEAP_ROWS = 24
-"""A pass of so few rows spends much of its time on reading the weights. Guesses may fill it up to this."""
 
 
 class Generated(NamedTuple):
@@ -94,7 +92,7 @@ class _Writer:
         if not text or self._batch.plan.answers or self._has_idle_edits[run]:
             return ()
         room = int(min(self._most - 1, self._positions - len(prompt))) - len(text)
-        return guess(prompt + text, min(room, _CHEAP_ROWS // len(self.going) - 1))
+        return guess(prompt + text, min(room, CHEAP_ROWS // len(self.going) - 1))
 
 
 def _end_tokens(checkpoint: Checkpoint) -> set[int]:

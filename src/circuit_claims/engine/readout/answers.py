@@ -5,7 +5,7 @@ Both engines use this, so they differ only in how they compute a distribution.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -122,6 +122,12 @@ class Candidates:
         self.ended: dict[tuple[Ids, bool], Followed | None] = {}
         """What `end` has returned."""
 
+    def beginnings(self) -> Iterable[Ids]:
+        """Of every spelling. The whole of it counts too, where the next token must show that the word has ended."""
+        further = not self._rules.one_token
+        spellings = chain.from_iterable(self.spellings.values())
+        return dict.fromkeys(tokens[:n] for tokens in spellings for n in range(1, len(tokens) + further))
+
     def read_otherwise(self, followed: Followed) -> dict[str, "Candidates"]:
         """Each answer's own candidates, where the other answers may have changed how far the output was read."""
         is_plain = len(followed.tokens) < SPARE_TOKENS and followed.prediction.isalnum()
@@ -177,9 +183,12 @@ class Reader:
         self,
         requests: Sequence[Request],
         ask: Callable[[list[Query]], Sequence[Step]],
+        guessed: Sequence[Query] = (),
     ) -> list[dict[str, Any]]:
-        """Finishes all the readings together, with one call of `ask` a round."""
+        """Finishes all the readings together, with one call of `ask` a round. The first also asks what was `guessed`."""
         readings = [Reading(self.candidates(r.prompt, r.answers), r.top) for r in requests]
+        for query in guessed:
+            readings[query.request].needs[query.tokens] = None
         results: dict[int, dict[str, Any]] = {}
         unfinished = dict(enumerate(readings))
         while unfinished:
