@@ -40,7 +40,10 @@ class Batch:
         observer: Observer | None = None,
         cache: PrefixCache | None = None,
     ) -> None:
-        """Runs the prompts, through `depth` layers or all. For an observer, who may want gradients, the clean run first."""
+        """Runs the prompts, for their watches alone if it is given a `depth`.
+
+        An observer may want gradients, so for one the clean run goes first.
+        """
         self.network, self.plan, self.runs = network, plan, plan.runs
         self._sites = Sites(network, plan, plan.edited | plan.lasting if observer else plan.lasting)
         self.effects, self._depth = self._sites.effects, plan.anatomy.depth if depth is None else depth
@@ -54,7 +57,9 @@ class Batch:
             self._run(Round(plan.tree), None, plan.edited, observer)
         else:
             plan.spare_clean_nodes()
-            self._run(*self._reuse.next_round(plan.read_after(self._depth - 1)), plan.edited)
+            self._run(
+                *self._reuse.next_round(plan.read_after(self._depth - 1, predicts=depth is None)), plan.edited
+            )
 
     def _run(
         self, this_round: Round, returning: Returning | None, edited: Groups, observer: Observer | None = None

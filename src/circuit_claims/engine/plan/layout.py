@@ -100,10 +100,10 @@ class Plan:
     def _to_be_continued(self) -> Nodes:
         return np.array([*self.continued.tolist(), *(nodes[0] for nodes in self.answers.values())])
 
-    def read_after(self, layer: int) -> NDArray[np.bool_] | None:
+    def read_after(self, layer: int, predicts: bool) -> NDArray[np.bool_] | None:
         """For each node, whether anything reads what this layer's MLP writes, if that layer is the last to run.
 
-        None if all may be read, or if a hook inside that MLP needs every row.
+        Only watches do, unless the batch `predicts`. None if all may be read, or if a hook inside that MLP needs every row.
         """
         first, last, watched = numbered("mlp_in", layer), numbered("mlp_post", layer), self.watched
         sites = [site for _, site in (*self.edited, *self.lasting)]
@@ -114,8 +114,9 @@ class Plan:
             return None
         # A node that has not started reads as its original. An answer may run on into a longer prompt's nodes.
         original, ends = np.array(self.tree.original), np.append(self.ends, self._to_be_continued())
-        _, is_read = self.tree.relatives(np.append(ends, original[ends]))
-        is_read[watched["node"]] = is_read[original[watched["node"]]] = True
+        is_read = self.tree.relatives(np.append(ends, original[ends]))[1] & predicts
+        later = watched["node"][watched["site"] > last]
+        is_read[later] = is_read[original[later]] = True
         return is_read
 
     def _lay_out_clean(self) -> None:
