@@ -72,8 +72,11 @@ def read(engine: FastEngine, query: ReadQuery) -> Arrays:
     idle = np.zeros((len(query.prompts), len(query.edits)), bool)
     for some, numbers in _batches(engine, query, idle):
         parts = numbers.view(some.stop - some.start, -1).split([array[0].size for array in arrays], 1)
-        for array, part in zip(arrays, parts, strict=True):
-            array[some] = part.view(-1, *array.shape[1:]).numpy()
+        for place, (array, part) in enumerate(zip(arrays, parts, strict=True)):
+            if len(part) == len(array):  # a copy would double the memory
+                arrays[place] = part.contiguous().view(array.shape).numpy()
+            else:
+                array[some] = part.view(-1, *array.shape[1:]).numpy()
     return {str(i): array for i, array in enumerate(arrays)} | {"idle_edits": idle}
 
 
