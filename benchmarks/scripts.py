@@ -86,6 +86,14 @@ class Script:
                 found.append(self._difference(tokens[runs[some, 2]], answers[runs[some, 2]]))
         return torch.cat(found).view(len(heads), -1).T
 
+    def with_a_head_zeroed(self, tokens, answers, head):
+        """The logit difference. The top ten are found too, as ours are."""
+        with self._setting(*head, -1, 0):
+            logprobs = torch.cat([self._last(tokens[some]).log_softmax(-1) for some in _batches(tokens)])
+        logprobs.topk(10)
+        right, wrong = logprobs.gather(1, answers).T
+        return right - wrong
+
     def steered(self, tokens, layer, vector, count, end):
         """The ids of up to `count` new tokens, with the vector added to an MLP's output from each prompt's last token on."""
 

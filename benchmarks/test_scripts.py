@@ -15,7 +15,7 @@ import transformers
 import circuit_claims
 from benchmarks.scripts import Script
 from benchmarks.sentences import WORDS, answer_ids, ids, indirect_objects, openings, unrelated
-from circuit_claims import Patch, Site, Steer
+from circuit_claims import Patch, Request, Site, Steer
 from circuit_claims.engine.forward import network
 from circuit_claims.models.device import choose_device
 from tests.kit import tiny
@@ -59,13 +59,14 @@ def script(lab):
 
 
 @pytest.fixture
-def race(report, benchmark):
+def race(lab, report, benchmark):
     """The two take turns on new inputs, for five rounds or fifteen seconds. The median of their ratios counts."""
 
     def run(inputs, ours, theirs, tolerance=1e-3, every=1):
         """A script that takes a pass for each of many heads is timed on `every` so many, and its time multiplied."""
         times = []
         while len(times) < 5 and np.sum(times) < 15:
+            lab.engine().forget_prefixes()  # sentences begin alike
             given, start = inputs(), time.perf_counter()
             found, between = ours(given), time.perf_counter()
             with torch.inference_mode():
@@ -124,6 +125,45 @@ def test_mean_ablation_of_heads(lab, script, race, donors):
         )
 
     race(lambda: (indirect_objects(2), indirect_objects(donors, "names").donors), ours, theirs)
+
+
+@pytest.mark.parametrize(("calls", "preamble"), [(1, 0), (24, 0), (12, 20)])
+def test_one_call_of_run_after_another(lab, script, race, calls, preamble):
+    """As in a notebook: the same prompt each time, after so many other sentences, and another head zeroed."""
+    heads = heads_of(lab, calls) if calls > 1 else [(lab.shape.layers // 2, 1)]
+
+    def inputs():
+        x = indirect_objects(preamble + 1)
+        return " ".join(x.prompts), x.answers[-1]
+
+    def ours(given):
+        prompt, answers = given
+        results = (lab.run(prompt, Patch(heads=[head], scale=0), answers=answers) for head in heads)
+        return [result.logit_difference(*answers) for result in results]
+
+    def theirs(given):
+        tokens, answers = ids(lab, given[:1]), answer_ids(lab, given[1:])
+        return torch.cat([script.with_a_head_zeroed(tokens, answers, head) for head in heads])
+
+    race(inputs, ours, theirs)
+
+
+def test_many_requests_with_one_edit(lab, script, race):
+    head = (lab.shape.layers // 2, 1)
+    edits = [Patch(heads=[head], scale=0)]
+
+    def ours(x):
+        pairs = list(zip(x.prompts, x.answers, strict=True))
+        results = lab.measure(
+            Request(prompt=prompt, edits=edits, answers=answers) for prompt, answers in pairs
+        )
+        return [result.logit_difference(*answers) for result, answers in zip(results, x.answers, strict=True)]
+
+    race(
+        partial(indirect_objects, 100),
+        ours,
+        lambda x: script.with_a_head_zeroed(ids(lab, x.prompts), answer_ids(lab, x.answers), head),
+    )
 
 
 def steered(lab, script, new):
