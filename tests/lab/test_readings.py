@@ -36,7 +36,11 @@ def test_an_axis_is_there_only_if_several_were_asked_for(lab, asked, shape):
     assert lab.read(PROMPTS, **asked).shape == shape
 
 
-def test_a_notebook_keeps_no_activations_and_they_are_the_users_to_change(lab):
+def test_a_notebook_keeps_no_activations_and_they_are_the_users_to_change(lab, monkeypatch):
+    monkeypatch.setattr(
+        lab.engine(), "batch_tokens", 100
+    )  # tracemalloc sees only the array that joins batches
+
     def read():
         return lab.read(PROMPTS * 100, site=Site("mlp_post", 1), position=slice(None))
 
