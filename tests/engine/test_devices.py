@@ -33,6 +33,7 @@ def of_sites(lab):
             Steer(layer=1, toward=MANY, away=[DONOR], position=4),
         ),
         lab.read([PROMPT], edits[3], site=Site("v", 2)),
+        lab.sweep([PROMPT], mlp=[1], answers=ANSWERS, logprobs=False).metric,
         lab.lens(PROMPT, answers=["a"]).logprobs,
         lab.sweep([PROMPT], heads=[(2, 0), (2, 1)], donors=[DONOR], answers=ANSWERS, loss=True).loss,
     ]

@@ -289,3 +289,10 @@ def test_a_round_whose_originals_are_all_computed(neurons, family, edit):
             batch.ask([Query(1, tokens, ())], top=5),
         )
         assert (step.ids, step.top) == (expected.ids, pytest.approx(expected.top, abs=1e-4))
+
+
+@every_family
+def test_the_logits_of_some_tokens_are_among_those_of_all(neurons, family):
+    network, tokens = neurons(family).network, torch.tensor([70, 3, 9])
+    resid = torch.randn(5, tiny.WIDTH, generator=torch.manual_seed(0))
+    torch.testing.assert_close(network.logits(resid, tokens), network.logits(resid)[:, tokens])

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import circuit_claims
-from circuit_claims import Circuit, ClaimsError, Edit, Patch, Request, Site, Steer
+from circuit_claims import Circuit, ClaimsError, Edit, Lab, Patch, Request, Site, Steer, Tokens, Unavailable
 from circuit_claims.engine.methods import sweep as sweeping
 from circuit_claims.engine.methods import zeros
+from circuit_claims.lab.replay import Replay
 
 PROMPTS = ["one two", "one six", "a ten"]
 DONORS = ["one ten", ["two one", "six one"], "b two"]
@@ -112,7 +113,10 @@ def test_a_sweep_equals_its_requests(lab, monkeypatch, edits, axes):
     monkeypatch.setattr(sweeping, "_ROWS_LISTED", 14)
     monkeypatch.setattr(lab.engine(), "batch_tokens", 40)
     sweep = lab.sweep(PROMPTS, *edits, answers=ANSWERS, **axes)
+    quick = lab.sweep(PROMPTS, *edits, answers=ANSWERS, logprobs=False, **axes)
     monkeypatch.undo()
+    assert quick.logit_difference() == pytest.approx(sweep.logit_difference(), abs=1e-4)
+    assert (quick.idle_edits == sweep.idle_edits).all()
     measured = [result.measurement for result in lab.measure(requests_of(sweep.grid))]
     expected = [math.log(p) for each in measured for p in each.answers.values()]
     assert sweep.logprobs.ravel() == pytest.approx(expected, abs=1e-4)
@@ -150,6 +154,15 @@ def test_a_sweep_equals_its_requests(lab, monkeypatch, edits, axes):
             "one finite number for each",
         ),
         ({"mlp": [1], "answers": ["a"], "metric": [np.exp]}, "one for each of 3"),
+        ({"mlp": [1], "answers": ["a"], "logprobs": False}, "give two answers"),
+        (
+            {"mlp": [1], "answers": ["a", "b"], "logprobs": False, "metric": np.exp},
+            "leave out logprobs=False",
+        ),
+        (
+            {"features": [[(1, 0), (1, 1)]], "values": [3e38], "answers": ["a", "b"], "logprobs": False},
+            "NaN or infinity",
+        ),
         ({"mlp": [1], "answers": "abc"}, "write a list"),
         ({"features": [[(1, 0), (1, 1)]], "values": [1, 3e38]}, "NaN or infinity"),
     ],
@@ -230,3 +243,27 @@ def test_a_metric_for_all_prompts_or_for_each(lab):
         sweep.logprobs[i, ..., i % 2].tolist() for i in range(3)
     ]
     assert lab.sweep(PROMPTS, **asked).metric == pytest.approx(sweep.logit_difference(), abs=1e-6)
+
+
+def test_without_logprobs_no_other_logit_is_computed_or_given(lab):
+    def refuse(*_):
+        raise AssertionError("it computed every logit")
+
+    with lab.engine().network.model.get_output_embeddings().register_forward_pre_hook(refuse):
+        sweep = lab.sweep(PROMPTS, mlp=[1, 2], answers=[Tokens([70]), Tokens([71])], logprobs=False)
+    assert sweep.metric == pytest.approx(sweep.logit_difference(), abs=1e-6)
+    assert "The logit difference" in str(sweep)
+    assert sweep.to_pandas()["logit_difference"].tolist() == sweep.logit_difference().ravel().tolist()
+    for name in ("logprobs", "top", "lead", "tied"):
+        with pytest.raises(ClaimsError, match="leave out logprobs=False"):
+            getattr(sweep, name)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_logit_differences_are_replayed_from_either_kind_of_sweep(lab, recorded):
+    setup, asked = (lab.study, lab.subject, lab.options, lab.engines), {"mlp": [1, 2], "answers": ANSWERS}
+    expected = (live := Lab(*setup)).sweep(PROMPTS, logprobs=recorded, **asked).logit_difference()
+    replay = Lab(*setup, Replay([], live.derived))
+    assert (replay.sweep(PROMPTS, logprobs=False, **asked).logit_difference() == expected).all()
+    with pytest.raises(Unavailable):
+        replay.sweep(PROMPTS, logprobs=False, scales=[2], **asked)

@@ -114,6 +114,16 @@ class Batch:
         summaries = [summary(self.network.logits(rows), k, read) for rows, read in parts]
         return Summary(*map(torch.cat, zip(*summaries, strict=True)))
 
+    def logits(self, nodes: Nodes, wanted: Nodes) -> Float[Tensor, "node token"]:
+        """Of the tokens that are wanted after each node, and of no others in the vocabulary."""
+        tokens, places = (
+            upload(each, self.plan.tree.device) for each in np.unique(wanted, return_inverse=True)
+        )
+        parts = zip(
+            *(each.split(self.network.logit_rows) for each in (self.finals(nodes), places)), strict=True
+        )
+        return torch.cat([self.network.logits(rows, tokens).gather(1, read) for rows, read in parts]).float()
+
     def ask(self, queries: list[Query], top: int) -> list[Step]:
         """Queries that end at one node share a distribution."""
         nodes, edited = self.reach(queries)

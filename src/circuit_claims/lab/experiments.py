@@ -150,6 +150,7 @@ class Experiments(Source):
         through_mlps: bool = False,
         complement: bool = False,
         loss: bool = False,
+        logprobs: bool = True,
         answers: Answers = (),
         metric: "Metric | Sequence[Metric] | None" = None,
         attention: Attention | None = None,
@@ -163,6 +164,7 @@ class Experiments(Source):
         - `donors` has a donor for each prompt, or a list to average. `answers` is one list, or one for each prompt.
         - `edits` are made in every run, and none may be lasting.
         - With `loss=True`, each run also gives the mean loss on its prompt, in `.loss`.
+        - With `logprobs=False` it gives only the logit difference, and is faster: no other token's logit is computed.
         - `metric` is a numpy function from the answers' log-probabilities, by run and answer, to a number for each
           run. Give one, or one for each prompt.
 
@@ -202,8 +204,11 @@ class Experiments(Source):
             through_mlps=through_mlps,
             complement=complement,
             loss=loss,
+            logprobs=logprobs,
             answers=_for_each(answers, prompts),
         )
+        if metric is not None and not logprobs:
+            raise ClaimsError("sweep: a metric is a function of log-probabilities: leave out logprobs=False")
         metrics = None if metric is None else Metrics(metric, len(prompts), len(grid.answers[0]))
         return sweep(self, self.as_text(grid), metrics)
 

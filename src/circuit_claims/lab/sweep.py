@@ -1,12 +1,12 @@
 """A sweep's results, as arrays."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from circuit_claims.errors import ClaimsError
+from circuit_claims.errors import ClaimsError, Unavailable
 from circuit_claims.extras import require_extra
 from circuit_claims.lab.arrays import ALTERED
 from circuit_claims.lab.describing import describe_edit, listed_sites
@@ -29,7 +29,13 @@ def sweep(source: Source, grid: Grid, metrics: Metrics | None) -> "Sweep":
 
         return Sweeper(source.opened(), grid).run
 
-    return Sweep(grid, reading(source, "sweep", grid, prepare), metrics)
+    try:
+        return Sweep(grid, reading(source, "sweep", grid, prepare), metrics)
+    except Unavailable:
+        if grid.logprobs or not source.replayed:
+            raise
+    # A record of the whole sweep has its logit differences too.
+    return sweep(source, grid.model_copy(update={"logprobs": True}), metrics)
 
 
 class Sweep(Shown):
@@ -40,18 +46,37 @@ class Sweep(Shown):
 
     def __init__(self, grid: Grid, found: Reading, metrics: Metrics | None) -> None:
         self.grid, self._found, self._metrics = grid, found, metrics
-        self.logprobs: NDArray[np.float32] = found.array("logprobs", *grid.shape, len(grid.answers[0]))
-        """Of each whole answer, in its likeliest spelling, along a fifth axis."""
-        self.top: NDArray[np.int32] = found.array("top", *grid.shape)
-        """The id of the likeliest next token. That is one token, and not a whole prediction."""
-        self.lead: NDArray[np.float32] = found.array("lead", *grid.shape)
-        """That token's lead in log-probability over the runner-up; 0 is a tie."""
+        self._scores = found.array(
+            "logprobs" if grid.logprobs else "logits", *grid.shape, len(grid.answers[0])
+        )
         self.idle_edits: NDArray[np.bool_] = found.array("idle_edits", *grid.shape, len(grid.edits) + 1)
         """Along a fifth axis, whether each fixed edit and then the one that varies changed nothing."""
         self.texts = found.texts
         """Of the tokens in `top`."""
-        if (self.logprobs > 0).any() or (self.lead < 0).any():
+        if grid.logprobs and ((self.logprobs > 0).any() or (self.lead < 0).any() or (self.top < 0).any()):
             raise ClaimsError(f"the record's sweep: {ALTERED}")
+
+    def _of_the_vocabulary(self, name: str, *further: int) -> NDArray[Any]:
+        if not self.grid.logprobs:
+            raise ClaimsError(
+                f"this sweep has only logit differences: for its {name}, leave out logprobs=False"
+            )
+        return self._found.array(name, *self.grid.shape, *further)
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        """Of each whole answer, in its likeliest spelling, along a fifth axis."""
+        return self._of_the_vocabulary("logprobs", len(self.grid.answers[0]))
+
+    @property
+    def top(self) -> NDArray[np.int32]:
+        """The id of the likeliest next token. That is one token, and not a whole prediction."""
+        return self._of_the_vocabulary("top")
+
+    @property
+    def lead(self) -> NDArray[np.float32]:
+        """That token's lead in log-probability over the runner-up; 0 is a tie."""
+        return self._of_the_vocabulary("lead")
 
     @property
     def loss(self) -> NDArray[np.float32]:
@@ -63,9 +88,9 @@ class Sweep(Shown):
     @cached_property
     def metric(self) -> NDArray[np.float64]:
         """That which was given; or else the logit difference, or a lone answer's log-probability."""
-        answers = self.logprobs.shape[-1]
-        metrics = self._metrics or Metrics(None, len(self.logprobs), answers)
-        found = [metrics.of(prompt, its.reshape(-1, answers)) for prompt, its in enumerate(self.logprobs)]
+        answers = self._scores.shape[-1]
+        metrics = self._metrics or Metrics(None, len(self._scores), answers)
+        found = [metrics.of(prompt, its.reshape(-1, answers)) for prompt, its in enumerate(self._scores)]
         return np.reshape(found, self.grid.shape)
 
     @property
@@ -81,13 +106,13 @@ class Sweep(Shown):
 
     def logit_difference(self) -> NDArray[np.float32]:
         """Each prompt's first answer less its second."""
-        if self.logprobs.shape[-1] < 2:
+        if self._scores.shape[-1] < 2:
             raise ClaimsError("a logit difference needs two answers: add them to the sweep's answers")
-        difference: NDArray[np.float32] = self.logprobs[..., 0] - self.logprobs[..., 1]
+        difference: NDArray[np.float32] = self._scores[..., 0] - self._scores[..., 1]
         return difference
 
     def _parts(self) -> list[Part]:
-        grid, runs = self.grid, self.top.size
+        grid, runs = self.grid, self.idle.size
         parts: list[Part] = [
             f"A sweep of {counted(runs, 'run')}: {_what_varies(grid)}, with {grid.attention} attention."
         ]
@@ -124,20 +149,22 @@ class Sweep(Shown):
             "position": grid.positions,
             "scale" if grid.scales else "value": grid.scales or grid.values,
         }
-        places = np.unravel_index(np.arange(self.top.size), grid.shape)
+        places = np.unravel_index(np.arange(self.idle.size), grid.shape)
         columns = {
             name: pd.Series(axis).to_numpy()[at]
             for (name, axis), at in zip(axes.items(), places, strict=True)
         }
         for place, answers in enumerate(zip(*grid.answers, strict=True)):
             columns[f"answer_{place}"] = pd.Series(answers).to_numpy()[places[0]]
-            columns[f"logprob_{place}"] = self.logprobs[..., place].ravel()
+            columns |= {f"logprob_{place}": self.logprobs[..., place].ravel()} if grid.logprobs else {}
         columns |= {"metric": self.metric.ravel()} if self._metrics else {}
         columns |= {"loss": self.loss.ravel()} if grid.loss else {}
-        columns["top"] = pd.Series(self.top.ravel()).map(self.texts).to_numpy()
-        return pd.DataFrame(
-            columns | {name: getattr(self, name).ravel() for name in ("lead", "tied", "idle")}
-        )
+        if grid.logprobs:
+            columns["top"] = pd.Series(self.top.ravel()).map(self.texts).to_numpy()
+            columns |= {"lead": self.lead.ravel(), "tied": self.tied.ravel()}
+        else:
+            columns["logit_difference"] = self.logit_difference().ravel()
+        return pd.DataFrame(columns | {"idle": self.idle.ravel()})
 
 
 def _what_varies(grid: Grid) -> str:

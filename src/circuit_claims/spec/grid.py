@@ -58,6 +58,8 @@ class Grid(Frozen):
     circuits: tuple[Edges, ...] = ()
     complement: bool = False
     loss: bool = False
+    logprobs: bool = True
+    """If not, only the answers' own logits are computed."""
 
     @field_validator(
         "prompts", "features", "heads", "resid", "mlp", "positions", "scales", "values", mode="before"
@@ -97,6 +99,8 @@ class Grid(Frozen):
                 f"donors: give a donor, or a list to average, for each of {len(self.prompts)} prompts"
             )
         check_answers(self.answers, len(self.prompts))
+        if not self.logprobs and len(self.answers[0]) < 2:
+            raise ValueError("logprobs=False gives only a logit difference: give two answers")
         if any(edit.lasting for edit in self.edits):
             raise ValueError("a sweep takes no lasting edit: use measure()")
         if (runs := prod(self.shape)) > MOST_RUNS:

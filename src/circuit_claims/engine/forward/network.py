@@ -5,7 +5,7 @@ from typing import cast
 from weakref import proxy
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -139,12 +139,19 @@ class Network:
         room: int = torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_A_LOGIT // vocabulary
         return min(_MOST_LOGIT_ROWS, max(1, room))
 
-    def logits(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
+    def logits(
+        self, resid: Float[Tensor, "row d_model"], tokens: Int[Tensor, " token"] | None = None
+    ) -> Float[Tensor, "row token"]:
+        """Of these tokens, or of all."""
         # Calling `forward` passes by the hook that ends a pass.
         # A stream whose square overflows would be normalised to a harmless zero: make it NaN instead.
         overflow = 0 * resid.detach().float().square().sum(1, keepdim=True)
-        logits: Tensor = self.model.get_output_embeddings()(
-            self.final_norm.forward(resid) + overflow.to(resid.dtype)
-        )
+        normalized = self.final_norm.forward(resid) + overflow.to(resid.dtype)
+        unembed = self.model.get_output_embeddings()
+        if tokens is None:
+            logits: Tensor = unembed(normalized)
+        else:
+            bias = None if unembed.bias is None else unembed.bias[tokens]
+            logits = nn.functional.linear(normalized, linear_weight(unembed)[tokens], bias)
         cap = getattr(self.config, "final_logit_softcapping", None)
         return soft_cap(logits, cap) if cap else logits

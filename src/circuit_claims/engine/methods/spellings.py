@@ -10,7 +10,6 @@ from torch import Tensor
 from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.plan.tree import Nodes, ragged, upload
 from circuit_claims.engine.readout.answers import Reader, finite
-from circuit_claims.engine.readout.logits import Summary
 
 _MOST_SPELLINGS = 2
 """Without and with a leading space."""
@@ -31,21 +30,26 @@ class Spellings:
         for place, tokens in spelt.items():
             self._lengths[place], self._tokens[place][: len(tokens)] = len(tokens), tokens
 
-    def score(self, batch: Batch, prompts: Nodes) -> tuple[Summary, Float[Tensor, "run answer"]]:
-        """The next token's distribution, and the answers' log-probabilities. `prompts` are those of the runs."""
+    def first_tokens(self, prompts: Nodes) -> Nodes:
+        """Of every answer's spellings, for runs with these prompts."""
+        return self._tokens[prompts][..., 0].reshape(len(prompts), -1)
+
+    def score(
+        self, batch: Batch, prompts: Nodes, first: Float[Tensor, "run token"]
+    ) -> Float[Tensor, "run answer"]:
+        """Each answer's `first` token's log-probability or logit, plus the log-probability of the rest."""
         tokens, lengths, device = self._tokens[prompts], self._lengths[prompts], batch.plan.tree.device
-        first = batch.summary(batch.plan.ends, 2, tokens[..., 0].reshape(len(prompts), -1))
         if not (unfinished := lengths > 1).any():  # then nothing waits for the device
-            known = first.wanted.reshape(lengths.shape).masked_fill(upload(lengths == 0, device), -np.inf)
-            return first, known.amax(-1)
-        logprobs = np.where(lengths > 0, finite(first.wanted.cpu()).numpy().reshape(lengths.shape), -np.inf)
+            known = first.reshape(lengths.shape).masked_fill(upload(lengths == 0, device), -np.inf)
+            return known.amax(-1)
+        logprobs = np.where(lengths > 0, finite(first.cpu()).numpy().reshape(lengths.shape), -np.inf)
         # More tokens only lower a probability, so a spelling is finished only if it leads.
         while (leading := unfinished & (logprobs == logprobs.max(-1, keepdims=True))).any():
             logprobs[leading] += _after_the_first(
                 batch, np.nonzero(leading)[0], tokens[leading], lengths[leading]
             )
             unfinished &= ~leading
-        return first, upload(logprobs.max(-1), device)
+        return upload(logprobs.max(-1), device)
 
 
 def _after_the_first(batch: Batch, runs: Nodes, tokens: Nodes, lengths: Nodes) -> NDArray[np.floating]:

@@ -9,6 +9,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from circuit_claims.engine.base import Engine
@@ -33,25 +34,12 @@ _ROWS_LISTED = 1 << 20
 """How many edits are in the table at a time."""
 
 
-class Swept(NamedTuple):
-    """A row for each run, in the order of the grid."""
-
-    logprobs: NDArray[np.float32]
-    top: NDArray[np.int32]
-    lead: NDArray[np.float32]
-    idle_edits: NDArray[np.bool_]
-    loss: NDArray[np.float32]
-
-
 class _Launched(NamedTuple):
     """A batch whose results may still be on their way from the device."""
 
-    logprobs: Download
-    top: Download
-    lead: Download
+    results: dict[str, Download]
     effects: Effects
     flags: Download
-    loss: NDArray[np.float64] | None
 
 
 class Sweeper:
@@ -108,14 +96,8 @@ class Sweeper:
         return run, len(grid.edits), *span, *Route(0, 0, Of.SITES), *change, False
 
     def run(self, engine: FastEngine) -> dict[str, NDArray[Any]]:
-        total, answers = prod(self._grid.shape), len(self._grid.answers[0])
-        swept = Swept(
-            np.empty((total, answers), np.float32),
-            np.empty(total, np.int32),
-            np.empty(total, np.float32),
-            np.empty((total, len(self._grid.edits) + 1), bool),
-            np.empty(total, np.float32),
-        )
+        """Each array has a row for each run, in the order of the grid."""
+        total, swept = prod(self._grid.shape), dict[str, NDArray[Any]]()
         # Of a prompt's runs that only set zeros to zero, the first stands for all.
         of_zeros = self._of_zeros(engine)
         first = of_zeros.argmax(1) + np.arange(0, total, of_zeros.shape[1])
@@ -125,14 +107,14 @@ class Sweeper:
         for launched in _one_behind(self._batches(engine, numbers, of_zeros.ravel())):
             idle = launched.effects.idle(launched.flags.result())
             some, start = numbers[start : start + len(idle)], start + len(idle)
-            swept.logprobs[some] = finite(launched.logprobs.result()).numpy()
-            swept.lead[some] = finite(launched.lead.result()).numpy()
-            if launched.loss is not None:
-                swept.loss[some] = launched.loss
-            swept.top[some], swept.idle_edits[some] = launched.top.result().numpy(), idle
-        for results in swept:
+            found = {name: finite(each.result()).numpy() for name, each in launched.results.items()}
+            for name, rows in (found | {"idle_edits": idle}).items():
+                if name not in swept:
+                    swept[name] = np.empty((total, *rows.shape[1:]), rows.dtype)
+                swept[name][some] = rows
+        for results in swept.values():
             results[of_zeros.ravel()] = results[first].repeat(of_zeros.sum(1), axis=0)
-        return {name: array for name, array in swept._asdict().items() if name != "loss" or self._grid.loss}
+        return swept
 
     def _of_zeros(self, engine: FastEngine) -> NDArray[np.bool_]:
         """A row for each prompt."""
@@ -182,20 +164,26 @@ class Sweeper:
 
     def _launch(self, engine: FastEngine, runs: Runs, prompts: Nodes, some: slice) -> _Launched:
         batch = engine.batch(runs[some])
-        first, logprobs = self._spellings.score(batch, prompts[some])
-        lead, effects = first.top[:, 0] - first.top[:, 1], batch.effects
-        loss = None
+        score, wanted = (
+            partial(self._spellings.score, batch, prompts[some]),
+            self._spellings.first_tokens(prompts[some]),
+        )
+        if self._grid.logprobs:
+            top, ids, first = batch.summary(batch.plan.ends, 2, wanted)
+            results = {
+                "logprobs": score(first).float(),
+                "top": ids[:, 0].int(),
+                "lead": top[:, 0] - top[:, 1],
+            }
+        else:
+            results = {"logits": score(batch.logits(batch.plan.ends, wanted)).float()}
         if self._grid.loss:
             counts = batch.plan.lengths - 1
-            loss = np.bincount(ragged(counts)[0], token_losses(batch)) / counts
-        return _Launched(
-            Download(logprobs),
-            Download(first.ids[:, 0]),
-            Download(lead),
-            effects,
-            Download(effects.flags()),
-            loss,
-        )
+            results["loss"] = torch.from_numpy(
+                np.bincount(ragged(counts)[0], token_losses(batch)) / counts
+            ).float()
+        downloads = {name: Download(each) for name, each in results.items()}
+        return _Launched(downloads, batch.effects, Download(batch.effects.flags()))
 
 
 def _one_behind(launched: Iterator[_Launched]) -> Iterator[_Launched]:
