@@ -89,7 +89,9 @@ def direct_effects(lab, stimuli):
 
     def measure():
         prompts, unrelated, answers = zip(*((s.prompt, s.unrelated, s.answers) for s in chosen), strict=True)
-        sweep = lab.sweep(prompts, heads=EVERY_HEAD, donors=unrelated, answers=answers, direct=True)
+        sweep = lab.sweep(
+            prompts, heads=EVERY_HEAD, donors=unrelated, answers=answers, direct=True, logprobs=False
+        )
         return clean(lab, stimuli, "head_map")[:, None] - sweep.logit_difference()[:, :, 0, 0]
 
     return lab.once(("direct effects", stimuli), measure)
@@ -113,6 +115,7 @@ def path_effects(lab, stimuli, part="head_map", senders=tuple(EVERY_HEAD)):
             answers=answers,
             into=[Site("logits")],
             through_mlps=True,
+            logprobs=False,
         )
         return clean(lab, stimuli, part)[:, None] - sweep.logit_difference()[:, :, 0, 0]
 

@@ -81,7 +81,7 @@ def _differences(
     lab: Lab, pairs: _Pairs, circuits: Sequence[Sequence[Edge]], complement: bool = False
 ) -> Any:
     """By circuit and member."""
-    sweep = lab.sweep(**pairs.asked, circuits=circuits, complement=complement)
+    sweep = lab.sweep(**pairs.asked, circuits=circuits, complement=complement, logprobs=False)
     return sweep.logit_difference()[:, :, 0, 0].T.astype(float).round(4)
 
 
