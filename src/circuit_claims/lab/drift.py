@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple, NotRequired, TypedDict
 
 from circuit_claims.lab.outcome import Outcome
+from circuit_claims.lab.rounding import step_at
 from circuit_claims.spec.edits import Edit, Feature
 from circuit_claims.spec.request import Measurement, Setting
 
@@ -29,8 +30,8 @@ TOLERANCES = {
     "float16": Tolerance(0.2, 0.05, 0.01),
     "bfloat16": Tolerance(0.75, 0.15, 0.02),
 }
-_LOGIT_STEP = {"float32": 2**-19, "float16": 2**-6, "bfloat16": 2**-3}
-"""The gap between two neighbouring values of a logit between 16 and 32, where likely tokens lie."""
+_LIKELY_LOGIT = 20
+"""Likely tokens' logits lie between 16 and 32."""
 _NO_ATTENTION = 1e-6
 """Shares of attention within this of each other agree, whatever their ratio."""
 _DIFFERENCES_SHOWN = 3
@@ -40,7 +41,7 @@ Ranking = Sequence[tuple[str, float | None]]
 
 def within_rounding(margin: float | None, dtype: str) -> bool:
     """Whether one step of a logit could undo a lead. The slack is for figures that were printed short."""
-    return margin is not None and abs(margin) <= 1.05 * _LOGIT_STEP[dtype]
+    return margin is not None and abs(margin) <= 1.05 * step_at(_LIKELY_LOGIT, dtype)
 
 
 class Outline(TypedDict):

@@ -21,9 +21,14 @@ FLOAT32 = Rounding(5e-4, 1e-5)
 """An edit with no effect moved Pythia's log-probabilities by 2e-4."""
 _HALF = {"float16": Rounding(0.5, 0.05), "bfloat16": Rounding(0.75, 0.15)}
 """As the tolerances of snapshots, except that in float16 an edit of a millionth moved Pythia's log-probabilities by 0.39."""
-_DIGITS = {"float16": 11, "bfloat16": 8}
+_DIGITS = {"float32": 24, "float16": 11, "bfloat16": 8}
 _LOGIT_STEPS = 2
 """A log-probability is a difference of logits, and each may be rounded the other way."""
+
+
+def step_at(size: float, dtype: str) -> float:
+    """The gap between two neighbouring numbers of about this size."""
+    return math.ldexp(1, math.frexp(size)[1] - _DIGITS[dtype])
 
 
 class Precision(NamedTuple):
@@ -35,7 +40,7 @@ class Precision(NamedTuple):
         """With `relative`, they are shares or ratios. Only two that are above zero have a size to go by."""
         if not (half := _HALF.get(self.dtype)):
             return FLOAT32.could_give(value, limit)
-        steps = _LOGIT_STEPS * math.ldexp(1, math.frexp(self.logit_size())[1] - _DIGITS[self.dtype])
+        steps = _LOGIT_STEPS * step_at(self.logit_size(), self.dtype)
         if not relative or min(value, limit) <= 0:
             return Rounding(max(half.absolute, steps), half.share).could_give(value, limit)
         could_be_probabilities = max(value, limit) < 1
