@@ -30,6 +30,9 @@ def _batches(tokens):
 
 
 class Script:
+    every_logit = True
+    """Whether it computes the whole vocabulary's, as for probabilities, or only its answers'."""
+
     def __init__(self, folder, device):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model = model.to(device).eval().requires_grad_(False)
@@ -42,8 +45,16 @@ class Script:
         return self.model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1]
 
     def _difference(self, tokens, answers):
-        right, wrong = self._last(tokens).gather(1, answers).T
-        return right - wrong
+        if self.every_logit:
+            logits = self._last(tokens).gather(1, answers)
+        else:
+            stream = self.model.base_model(tokens, use_cache=False).last_hidden_state[:, -1, :, None]
+            logits = self._capped((self.model.lm_head.weight[answers] @ stream)[..., 0])
+        return logits[:, 0] - logits[:, 1]
+
+    def _capped(self, logits):
+        cap = getattr(self.model.config, "final_logit_softcapping", None)
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _z(self, tokens):
         """By layer, prompt, position and head."""
@@ -165,9 +176,7 @@ class Script:
         """The answer's log-probability, by prompt and layer. The top ten are found too, as ours are."""
         streams, found = self.streams(tokens, range(len(self.blocks))), []
         for rows in streams.flatten(0, 1).split(LOGIT_ROWS):
-            logits = self.model.lm_head(self.norm(rows))
-            cap = getattr(self.model.config, "final_logit_softcapping", None)
-            logprobs = (logits.div_(cap).tanh_().mul_(cap) if cap else logits).log_softmax(-1)
+            logprobs = self._capped(self.model.lm_head(self.norm(rows))).log_softmax(-1)
             logprobs.topk(10)
             found.append(logprobs[:, answer].clone())
         return torch.cat(found).view(streams.shape[:2])

@@ -87,6 +87,13 @@ def race(lab, report, benchmark):
     return run
 
 
+@pytest.fixture(params=[True, False], ids=["logprobs", "differences"])
+def sweep(request, lab, script, monkeypatch):
+    """With every logit, or with only the answers'. The script does likewise."""
+    monkeypatch.setattr(script, "every_logit", request.param)
+    return partial(lab.sweep, logprobs=request.param)
+
+
 def heads_of(lab, most=144):
     """All of GPT-2's; of a model with more, as many, evenly spread."""
     every = [(layer, head) for layer in range(lab.shape.layers) for head in range(lab.shape.heads)]
@@ -96,12 +103,12 @@ def heads_of(lab, most=144):
 @pytest.mark.parametrize(
     ("position", "donor"), [(-1, "subject"), (EVERYWHERE, "subject"), (EVERYWHERE, "names")], ids=str
 )
-def test_patching_heads(lab, script, race, position, donor):
+def test_patching_heads(lab, script, race, sweep, position, donor):
     heads = heads_of(lab)
     race(
         partial(indirect_objects, 8, donor),
         lambda x: (
-            lab.sweep(x.prompts, heads=heads, positions=[position], donors=x.donors, answers=x.answers).metric
+            sweep(x.prompts, heads=heads, positions=[position], donors=x.donors, answers=x.answers).metric
         ),
         lambda x: script.patch_heads(
             ids(lab, x.prompts), ids(lab, x.donors), answer_ids(lab, x.answers), heads[::4], position
@@ -271,14 +278,14 @@ def test_the_lens_at_every_layer(lab, script, race, prompts):
 
 
 @pytest.mark.parametrize("prompts", [100, 2])
-def test_path_patching_into_three_heads_queries(lab, script, race, prompts):
+def test_path_patching_into_three_heads_queries(lab, script, race, sweep, prompts):
     if not script.is_gpt2:
         pytest.skip("the script knows only GPT-2")
     receivers, senders = [(9, 6), (9, 9), (10, 0)], heads_of(lab)[:120]
     into = [Site("q", *head) for head in receivers]
     race(
         partial(indirect_objects, prompts, "names"),
-        lambda x: lab.sweep(x.prompts, heads=senders, into=into, donors=x.donors, answers=x.answers).metric,
+        lambda x: sweep(x.prompts, heads=senders, into=into, donors=x.donors, answers=x.answers).metric,
         lambda x: script.paths_into_queries(
             ids(lab, x.prompts), ids(lab, x.donors), answer_ids(lab, x.answers), senders[::12], receivers
         ),
