@@ -172,3 +172,11 @@ def test_a_record_does_not_depend_on_what_ran_before(load):
         for scale in (0.1, 0.2, 0.3)
     ]
     assert min(counts) >= len(lab.tokens(PROMPT))
+
+
+def test_a_prompt_that_fits_runs_though_the_cache_does_not(load, monkeypatch):
+    def no_room(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(PrefixCache, "put", no_room)
+    assert_the_same_as_afresh(load().engine(), [[Request(prompt=PROMPT, edits=[LATE])]])

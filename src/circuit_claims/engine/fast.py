@@ -263,7 +263,7 @@ class FastEngine(Engine):
         only_reads: bool = False,
     ) -> Iterator[R]:
         """Calls `run` on stretches of `runs` that fit in memory, if each goes on for `further` tokens."""
-        start, splitter = 0, Splitter(runs, further, self.device)
+        start, splitter, failed = 0, Splitter(runs, further, self.device), None
         most = _CPU_TOKENS_READ if only_reads and self.device.type == "cpu" else inf
         while start < len(runs):
             stop, tokens = splitter.fill(start, int(min(self.batch_tokens, most)))
@@ -273,10 +273,13 @@ class FastEngine(Engine):
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if stop - start == 1:
+                if stop - start == 1 and failed == (start, stop):
                     what = f"even one prompt of {tokens:,} tokens does not fit"
                     raise self.checkpoint.out_of_memory(what, self.device, self.dtype) from None
-                self.batch_tokens = min(tokens, self.batch_tokens) // 2
+                self.forget_prefixes()  # so even a single run gets a second try
+                failed = start, stop
+                if stop - start > 1:
+                    self.batch_tokens = min(tokens, self.batch_tokens) // 2
                 continue
             yield result
             done(stop - start)
