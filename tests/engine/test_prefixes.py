@@ -69,15 +69,19 @@ def test_patterns_and_frozen_attention_read_cached_keys(engine):
         Patch(
             mlp=[1],
             donor=DONOR,
-            into=[Site("k", 3), Site("logits")],
+            into=[Site("v", 3), Site("logits")],
             through_mlps=True,
             position=slice(-3, None),
         ),
     ]
     batches = [
         [Request(prompt=PROMPT, edits=[edit], watch=watch, attention=attention, answers=["a b"])]
-        for edit in edits
-        for attention in ("free", "frozen")
+        for edit, attention in [
+            (edits[0], "free"),
+            (edits[1], "free"),
+            (edits[1], "frozen"),
+            (LATE, "frozen"),
+        ]
     ]
     assert_the_same_as_afresh(engine, batches)
 
