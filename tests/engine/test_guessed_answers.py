@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from circuit_claims import Patch, Request, Tokens
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.engine.methods import guesses
+from circuit_claims.engine.readout import guesses
 from circuit_claims.spec.subject import Subject
 from tests.kit import tiny
 from tests.kit.any_request import any_request

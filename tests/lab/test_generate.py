@@ -10,7 +10,7 @@ import torch
 import circuit_claims
 from circuit_claims import ClaimsError, Edit, NotTested, Patch, Request, Steer, Tokens
 from circuit_claims.engine.methods import generation
-from circuit_claims.engine.methods.guesses import guess
+from circuit_claims.engine.readout.guesses import guess
 from tests.kit import tiny
 from tests.kit.plain import modules, plain
 

@@ -23,13 +23,13 @@ from circuit_claims.engine.forward.network import Network
 from circuit_claims.engine.forward.products import pack
 from circuit_claims.engine.means.averager import Averager, Averages, Wanted
 from circuit_claims.engine.means.means import Means
-from circuit_claims.engine.methods.guesses import guess_answers
 from circuit_claims.engine.plan.layout import Plan
 from circuit_claims.engine.plan.runs import Runs
 from circuit_claims.engine.plan.splitter import Splitter
 from circuit_claims.engine.prefixes.cache import PrefixCache, capacity
 from circuit_claims.engine.proof import prove
 from circuit_claims.engine.readout.answers import Query, Reader, finite
+from circuit_claims.engine.readout.guesses import guess_answers
 from circuit_claims.models.checkpoint import is_out_of_memory
 from circuit_claims.models.config import most_positions
 from circuit_claims.models.dictionary import Transcoders

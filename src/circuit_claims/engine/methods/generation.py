@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from circuit_claims.engine.batch import Batch
 from circuit_claims.engine.fast import FastEngine
-from circuit_claims.engine.methods.guesses import CHEAP_ROWS, guess
 from circuit_claims.engine.readout.answers import Query, Step
+from circuit_claims.engine.readout.guesses import CHEAP_ROWS, guess
 from circuit_claims.models.checkpoint import Checkpoint
 from circuit_claims.models.config import most_positions, read_settings
 from circuit_claims.models.tokens import Ids
