@@ -52,6 +52,7 @@ def test_a_chat_stands_wherever_text_does(lab):
             Steer(layer=2, toward=[one], away=[two]),
         ]
         sweep = lab.sweep([one, two], edits[0], mlp=[1], donors=[two, [one, two]], answers=["a"])
+        lab.engine().forget_prefixes()  # so that even the last digits are equal
         results = [
             lab.run(one, *edits),
             *(lab.measure([Request(prompt="a plain", edits=[e])])[0] for e in edits),
