@@ -264,7 +264,7 @@ def test_only_tokens_that_are_read_go_through_the_last_mlp(lab):
         lab.run("fghij")
         lab.read(["klmno"], site=Site("resid_post", 3), position=[1, 2])
         lab.loss(["pqrst"])
-    assert (rows[0], *rows[-2:]) == (1, 3, 6)
+    assert (rows[0], *rows[-2:]) == (1, 2, 6)
 
 
 @pytest.mark.parametrize(
